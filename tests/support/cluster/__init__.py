@@ -1,0 +1,1 @@
+"""Real Kubernetes for tests: an API server alone, or a whole cluster of one node."""
