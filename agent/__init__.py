@@ -1,3 +1,7 @@
 """Device plugins and node controllers for Kubernetes, in one process."""
 
+from pathlib import Path
+
 __version__ = "0.1.0"
+
+DEFAULT_CONFIG = Path("/etc/device-agent/config.yaml")

@@ -1,0 +1,1 @@
+"""The commands of `device-agent`, one module each: parse, call, print."""

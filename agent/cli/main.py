@@ -1,0 +1,80 @@
+"""Finds the command, runs it, and turns its failure into an exit code.
+
+Each command is a module beside this one with `run(arguments) -> int` and, if it has options of
+its own, `add_arguments(parser)`. Only the chosen one is imported, to keep each of them quick.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from agent import DEFAULT_CONFIG, __version__
+from agent.core.errors import AgentError, ConfigError
+
+COMMANDS = {
+    "run": "Run the agent. SIGHUP reloads the configuration, SIGTERM ends it.",
+    "demo": "Run the real agent on a simulated node.",
+    "config": "Print the effective configuration, or what is wrong with it.",
+    "status": "Show what the running agent serves, who holds it, and why.",
+    "doctor": "Check this host and say what to fix.",
+    "cordon": "Stop offering a GPU, pool, card or whole plugin to new pods.",
+    "uncordon": "Offer it again, and clear a GPU's fault.",
+    "install": "Set up or upgrade the systemd service.",
+    "uninstall": "Remove the systemd service.",
+    "unpublish": "Remove the resources, labels and condition that the agent put on Nodes.",
+    "manifests": "Print the CRDs, RBAC and webhook configurations that this configuration needs.",
+    "certificates": "Make a CA and a serving certificate for the webhook server.",
+}
+
+EXIT_FAILURE = 1
+EXIT_BAD_CONFIG = 78  # EX_CONFIG; the unit does not restart on it
+EXIT_INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    arguments = _build_parser(words[0] if words else "").parse_args(words)
+    try:
+        status: int = arguments.run(arguments)
+        sys.stdout.flush()
+    except ConfigError as error:
+        print(error, file=sys.stderr)
+        return EXIT_BAD_CONFIG
+    except AgentError as error:
+        print(f"device-agent: {error}", file=sys.stderr)
+        return EXIT_FAILURE
+    except KeyboardInterrupt:
+        return EXIT_INTERRUPTED
+    except BrokenPipeError:  # as in `device-agent status | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return EXIT_FAILURE
+    return status
+
+
+def _build_parser(chosen: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="device-agent",
+        description="vGPU, LVM and FPGA device plugins for a Kubernetes node, in one process.",
+        epilog="Exit codes: 0 fine, 1 failure, 2 usage, 78 bad configuration.",
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=summary)
+        if name != chosen:
+            continue
+        command.add_argument(
+            "--config",
+            type=lambda text: Path(text).absolute(),
+            default=DEFAULT_CONFIG,
+            metavar="FILE",
+            help="the configuration file (default: %(default)s, which may be absent)",
+        )
+        module = importlib.import_module(f"agent.cli.{name}")
+        if hasattr(module, "add_arguments"):
+            module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser

@@ -1,0 +1,1 @@
+"""Loops that bring the world in line with what is wanted."""

@@ -1,0 +1,1 @@
+"""Device health as Node labels, a condition and Events."""

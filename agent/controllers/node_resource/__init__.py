@@ -1,0 +1,1 @@
+"""Idle CPU and memory, offered as batch and mid resources."""

@@ -1,0 +1,1 @@
+"""Intel's device-plugin custom resources, turned into DaemonSets."""

@@ -1,0 +1,29 @@
+"""How a part explains itself to `status` and `/readyz`."""
+
+from collections.abc import Mapping
+from typing import Any, Protocol
+
+from msgspec import Struct
+
+
+class Report(Struct, frozen=True, kw_only=True, rename="camel"):
+    summary: str = ""
+    """One line: what the part is doing."""
+    waiting_for: str = ""
+    """What keeps the agent from being ready, if anything ("the first list of pods")."""
+    warnings: tuple[str, ...] = ()
+    """What an operator should fix, each with its remedy."""
+    lines: tuple[str, ...] = ()
+    """Detail that `status` prints as it stands, such as a sum."""
+    details: Mapping[str, Any] = {}
+    """The same detail as data, for `status -o json`."""
+
+
+class Controller(Protocol):
+    """A part that can explain itself. Building one touches nothing."""
+
+    async def run(self) -> None:
+        """Work until cancelled. After a crash this is called again, on the same object."""
+
+    def report(self) -> Report:
+        """Answer from memory, at any time."""

@@ -1,0 +1,1 @@
+"""The real agent on a simulated node."""

@@ -1,0 +1,20 @@
+"""The `kubelet` section."""
+
+from pathlib import Path
+from typing import Annotated
+
+from msgspec import Meta
+
+from agent.core.settings import Duration, Section
+
+
+class KubeletSettings(Section, frozen=True):
+    device_plugin_dir: Annotated[
+        Path, Meta(description="Where kubelet.sock is. Kubelet's --root-dir does not move it.")
+    ] = Path("/var/lib/kubelet/device-plugins")
+    pod_resources_socket: Annotated[
+        Path, Meta(description="Kubelet's PodResources socket, which follows its --root-dir.")
+    ] = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
+    hardware_grace: Annotated[
+        Duration, Meta(description="How long after boot held IDs wait for their hardware.")
+    ] = Duration(300)

@@ -1,0 +1,1 @@
+"""What hardware exists, and what a container needs to use it."""

@@ -1,0 +1,1 @@
+"""Intel FPGA cards."""

@@ -1,0 +1,1 @@
+"""Slices of NVIDIA GPUs."""

@@ -1,0 +1,1 @@
+"""How the agent explains itself: logs, metrics, HTTP routes and status."""
