@@ -1,0 +1,57 @@
+"""`device-agent manifests`: print what the cluster needs for this configuration."""
+
+import argparse
+import sys
+
+import yaml
+
+from agent.cluster.kinds import Json
+from agent.cluster.manifests import Needs, render, render_webhooks
+from agent.cluster.settings import WebhookServerSettings
+from agent.config import Config, load_config
+from agent.core.errors import AgentError
+
+
+def run(arguments: argparse.Namespace) -> int:
+    config = load_config(arguments.config)
+    needs = collect_needs(config)
+    objects = render(needs) + _webhook_configurations(needs, config.controllers.webhook_server)
+    yaml.dump_all(objects, sys.stdout, Dumper=_Dumper, sort_keys=False, explicit_start=True)
+    return 0
+
+
+def collect_needs(config: Config) -> Needs:
+    """What the controllers that this configuration enables need from the cluster."""
+    needs = Needs()
+    return needs
+
+
+def _webhook_configurations(needs: Needs, server: WebhookServerSettings) -> list[Json]:
+    if not needs.webhooks:
+        return []
+    if server.url is None:
+        print(
+            "device-agent: the webhooks are left out: set controllers.webhookServer.url to say "
+            "how the API server reaches this agent",
+            file=sys.stderr,
+        )
+        return []
+    try:
+        authority = server.ca_file.read_bytes() if server.ca_file else b""
+    except OSError as error:
+        raise AgentError(
+            f"cannot read {server.ca_file}: {error.strerror}; `device-agent certificates` makes it"
+        ) from error
+    if b"PRIVATE KEY" in authority or (server.ca_file and b"BEGIN CERTIFICATE" not in authority):
+        raise AgentError(
+            f"{server.ca_file} must hold PEM certificates and no key, as it goes to the cluster; "
+            "correct controllers.webhookServer.caFile"
+        )
+    return render_webhooks(needs.webhooks, server.url, authority)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a repeated schema out again: anchors are hard to review."""
+
+    def ignore_aliases(self, data: object) -> bool:
+        return True

@@ -1,0 +1,79 @@
+"""The AdmissionReview envelope: a `Request` goes to a reviewer, and its `Verdict` comes back."""
+
+import base64
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from agent.cluster.kinds import Json
+from agent.cluster.records import Record
+
+_NULL = msgspec.Raw(b"null")
+
+
+class Resource(Record, frozen=True):
+    group: str = ""
+    version: str = ""
+    resource: str = ""
+
+
+class Request(Record, frozen=True):
+    """The objects stay JSON, for the reviewer to decode into the few fields that it needs."""
+
+    uid: str
+    operation: str = ""
+    resource: Resource = Resource()
+    sub_resource: str = ""
+    namespace: str = ""
+    name: str = ""
+    object: msgspec.Raw = _NULL
+    old_object: msgspec.Raw = _NULL
+
+    @property
+    def has_object(self) -> bool:
+        return self.object != _NULL
+
+
+class Verdict(msgspec.Struct, frozen=True, kw_only=True):
+    """Allowed unless there is a `refusal`. `patch` is a JSON Patch, as data."""
+
+    refusal: str | None = None
+    patch: Sequence[Json] = ()
+    warnings: Sequence[str] = ()
+
+    @property
+    def outcome(self) -> str:
+        if self.refusal is not None:
+            return "refused"
+        return "patched" if self.patch else "allowed"
+
+
+Reviewer = Callable[[Request], Verdict]
+
+
+class _Review(Record, frozen=True):
+    request: Request
+
+
+_decoder = msgspec.json.Decoder(_Review)
+
+
+def decode_request(body: bytes) -> Request:
+    """Raises `ValueError` for anything but an AdmissionReview that holds a request."""
+    try:
+        return _decoder.decode(body).request
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+
+
+def encode_response(request: Request, verdict: Verdict) -> bytes:
+    response: Json = {"uid": request.uid, "allowed": verdict.refusal is None}
+    if verdict.refusal is not None:
+        response["status"] = {"code": 403, "message": verdict.refusal}
+    elif verdict.patch:
+        response["patchType"] = "JSONPatch"
+        response["patch"] = base64.b64encode(msgspec.json.encode(verdict.patch)).decode()
+    if verdict.warnings:
+        response["warnings"] = verdict.warnings
+    review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+    return msgspec.json.encode(review)

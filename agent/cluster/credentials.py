@@ -1,0 +1,208 @@
+"""Find and read the credentials for the API server.
+
+The search order is the `kubeconfig` setting, $KUBECONFIG, a pod's service account, then kubelet's
+own kubeconfig. `load` blocks and returns everything by value, so two results differ exactly when
+something was rotated. kubernetes-asyncio's loader is not used because it takes half a second to
+import, copies private keys to /tmp, and breaks for good once /tmp is cleaned.
+"""
+
+import base64
+import os
+import subprocess
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import yaml
+
+from agent.cluster.errors import CredentialsError, NoCredentialsError
+from agent.cluster.kinds import Json
+
+SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
+KUBELET_KUBECONFIGS = (
+    Path("/etc/kubernetes/kubelet.conf"),  # kubeadm
+    Path("/var/lib/rancher/k3s/agent/kubelet.kubeconfig"),
+    Path("/var/lib/rancher/rke2/agent/kubelet.kubeconfig"),
+    Path("/var/lib/k0s/kubelet.conf"),
+)
+EXEC_PLUGIN_SECONDS = 20
+
+
+class Credentials(msgspec.Struct, frozen=True, kw_only=True):
+    """Where the server is and who we are. Certificates and the key are PEM."""
+
+    source: str
+    server: str
+    authority: bytes = b""
+    certificate: bytes = b""
+    key: bytes = b""
+    token: str = ""
+    server_name: str | None = None
+    proxy: str | None = None
+    verify: bool = True
+
+    def __repr__(self) -> str:
+        return f"Credentials({self.source!r}, {self.server!r})"
+
+
+def load(kubeconfig: Path | None) -> Credentials:
+    """Read the first credentials in the search order, or raise `CredentialsError`."""
+    paths = find(kubeconfig)
+    source = os.pathsep.join(map(str, paths))
+    try:
+        if paths == [SERVICE_ACCOUNT_DIR]:
+            return _from_service_account()
+        return _from_kubeconfigs(paths, source)
+    except yaml.YAMLError:
+        # The parser's own message quotes the line, which may be a key or a token.
+        raise CredentialsError(f"cannot use {source}: it is not valid YAML") from None
+    except (OSError, ValueError, TypeError, subprocess.SubprocessError) as error:
+        raise CredentialsError(f"cannot use {source}: {error}") from error
+
+
+def find(kubeconfig: Path | None) -> list[Path]:
+    """The kubeconfig files to merge, or the service account's directory."""
+    listed = [Path(path) for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]
+    # A named file that is missing is waited for: falling back would change our identity.
+    if named := [kubeconfig] if kubeconfig else listed:
+        candidates = named
+        found = [path for path in named if _is_there(path)]
+    elif os.environ.get("KUBERNETES_SERVICE_HOST") and _is_there(SERVICE_ACCOUNT_DIR / "token"):
+        return [SERVICE_ACCOUNT_DIR]
+    else:
+        candidates = list(KUBELET_KUBECONFIGS)
+        found = [path for path in candidates if _is_there(path)][:1]
+    if not found:
+        raise NoCredentialsError(f"no kubeconfig at {', '.join(map(str, candidates))}")
+    return found
+
+
+def _is_there(path: Path) -> bool:
+    # Unlike Path.exists, this does not raise for a directory that only root may enter.
+    return os.access(path, os.F_OK)
+
+
+def _from_service_account() -> Credentials:
+    host = os.environ["KUBERNETES_SERVICE_HOST"]
+    port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    return Credentials(
+        source=str(SERVICE_ACCOUNT_DIR),
+        server=f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        authority=(SERVICE_ACCOUNT_DIR / "ca.crt").read_bytes(),
+        token=(SERVICE_ACCOUNT_DIR / "token").read_text().strip(),
+    )
+
+
+class _Entry(msgspec.Struct, frozen=True):
+    """A cluster, user or context, and the directory that its relative paths start from."""
+
+    fields: Json
+    directory: Path
+
+    def text(self, name: str) -> str:
+        value = self.fields.get(name) or ""
+        if not isinstance(value, str):
+            raise ValueError(f"{name} must be text")
+        return value
+
+    def file(self, name: str) -> bytes:
+        path = self.text(name)
+        return (self.directory / path).read_bytes() if path else b""
+
+    def pem(self, name: str) -> bytes:
+        return base64.b64decode(self.text(f"{name}-data")) or self.file(name)
+
+
+class _Kubeconfig(msgspec.Struct, rename="kebab"):
+    current_context: str | None = None
+    clusters: list[Json] | None = None
+    users: list[Json] | None = None
+    contexts: list[Json] | None = None
+
+
+def _from_kubeconfigs(paths: list[Path], source: str) -> Credentials:
+    cluster, user = _current_context(paths)
+    server = cluster.text("server").rstrip("/")
+    if not server:
+        raise ValueError("its cluster has no server")
+    if user.fields.get("auth-provider") or user.fields.get("password"):
+        raise ValueError("give its user a client certificate, a token or an exec plugin")
+    issued = _run_exec_plugin(user) if user.fields.get("exec") else _Issued()
+    return Credentials(
+        source=source,
+        server=server if "://" in server else f"https://{server}",
+        authority=cluster.pem("certificate-authority"),
+        certificate=issued.client_certificate_data.encode() or user.pem("client-certificate"),
+        key=issued.client_key_data.encode() or user.pem("client-key"),
+        token=(issued.token or user.file("tokenFile").decode() or user.text("token")).strip(),
+        server_name=cluster.text("tls-server-name") or None,
+        proxy=cluster.text("proxy-url") or None,
+        verify=cluster.fields.get("insecure-skip-tls-verify") is not True,
+    )
+
+
+def _current_context(paths: list[Path]) -> tuple[_Entry, _Entry]:
+    """The cluster and user in use. As with kubectl, the first file to define a name wins."""
+    current = ""
+    entries: dict[tuple[str, Any], _Entry] = {}
+    for path in paths:
+        config = msgspec.convert(yaml.safe_load(path.read_bytes()) or {}, _Kubeconfig)
+        current = current or config.current_context or ""
+        sections = {"cluster": config.clusters, "user": config.users, "context": config.contexts}
+        for section, items in sections.items():
+            for item in items or ():
+                entry = _Entry(msgspec.convert(item.get(section) or {}, Json), path.parent)
+                entries.setdefault((section, item.get("name")), entry)
+
+    def named(section: str, name: str) -> _Entry:
+        if (section, name) not in entries:
+            raise ValueError(f"it has no {section} named {name!r}")
+        return entries[section, name]
+
+    if not current:
+        raise ValueError("it has no current-context; choose one with kubectl config use-context")
+    context = named("context", current)
+    user = named("user", context.text("user")) if context.text("user") else _Entry({}, Path())
+    return named("cluster", context.text("cluster")), user
+
+
+class _ExecPlugin(msgspec.Struct, rename="camel"):
+    api_version: str
+    command: str
+    args: list[str] | None = None
+    env: list[dict[str, str]] | None = None
+
+
+class _Issued(msgspec.Struct, rename="camel"):
+    token: str = ""
+    client_certificate_data: str = ""
+    client_key_data: str = ""
+
+
+class _ExecCredential(msgspec.Struct):
+    status: _Issued
+
+
+def _run_exec_plugin(user: _Entry) -> _Issued:
+    plugin = msgspec.convert(user.fields["exec"], _ExecPlugin)
+    command = (
+        user.directory.absolute() / plugin.command if "/" in plugin.command else plugin.command
+    )
+    request = {
+        "apiVersion": plugin.api_version,
+        "kind": "ExecCredential",
+        "spec": {"interactive": False},
+    }
+    environment = {item.get("name", ""): item.get("value", "") for item in plugin.env or ()}
+    environment["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
+    done = subprocess.run(
+        [command, *(plugin.args or ())],
+        env=os.environ | environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        timeout=EXEC_PLUGIN_SECONDS,
+    )
+    if done.returncode:
+        said = done.stderr.decode(errors="replace").strip()
+        raise ValueError(f"exec plugin {command} ended with status {done.returncode}: {said}")
+    return msgspec.json.decode(done.stdout, type=_ExecCredential).status

@@ -1,0 +1,122 @@
+"""Small, read-only views of API objects.
+
+JSON is decoded straight into these, so a field that is not declared here costs no memory.
+Quantities stay text; `agent.core.quantity` parses them. Records are shared between all users of
+an informer: never change the dictionaries in them.
+"""
+
+from datetime import datetime
+
+import msgspec
+
+
+class Record(msgspec.Struct, frozen=True, rename="camel", gc=False):
+    """Base of every record. They hold no cycles, so the garbage collector need not visit them."""
+
+
+class Meta(Record, frozen=True):
+    """The least that an informer must know of an object."""
+
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+
+    @property
+    def key(self) -> str:
+        """What informers file the object under: `namespace/name`, or `name` alone."""
+        return f"{self.namespace}/{self.name}" if self.namespace else self.name
+
+
+class Owner(Record, frozen=True):
+    api_version: str = ""
+    kind: str = ""
+    name: str = ""
+    uid: str = ""
+    controller: bool = False
+
+
+class ObjectMeta(Meta, frozen=True):
+    generation: int = 0
+    labels: dict[str, str] = {}
+    annotations: dict[str, str] = {}
+    owner_references: tuple[Owner, ...] = ()
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+
+    @property
+    def controller(self) -> Owner | None:
+        return next((owner for owner in self.owner_references if owner.controller), None)
+
+
+class PodAnnotations(Record, frozen=True):
+    """Only the annotations that we read: others can hold a copy of the whole pod."""
+
+    mirror: str = msgspec.field(default="", name="kubernetes.io/config.mirror")
+
+
+class PodMeta(Meta, frozen=True):
+    labels: dict[str, str] = {}
+    annotations: PodAnnotations = PodAnnotations()
+    creation_timestamp: datetime | None = None
+    deletion_timestamp: datetime | None = None
+
+
+class Resources(Record, frozen=True):
+    requests: dict[str, str] = {}
+    limits: dict[str, str] = {}
+
+
+class Container(Record, frozen=True):
+    name: str = ""
+    resources: Resources = Resources()
+    restart_policy: str = ""
+
+
+class PodSpec(Record, frozen=True):
+    node_name: str = ""
+    priority: int | None = None
+    containers: tuple[Container, ...] = ()
+    init_containers: tuple[Container, ...] = ()
+    overhead: dict[str, str] = {}
+    resources: Resources = Resources()
+
+
+class PodStatus(Record, frozen=True):
+    phase: str = ""
+    qos_class: str = ""
+    start_time: datetime | None = None
+
+
+class Pod(Record, frozen=True):
+    metadata: PodMeta
+    spec: PodSpec = PodSpec()
+    status: PodStatus = PodStatus()
+
+    @property
+    def kubelet_uid(self) -> str:
+        """The UID in kubelet's checkpoint and cgroups. A static pod's is not its mirror's."""
+        return self.metadata.annotations.mirror or self.metadata.uid
+
+    @property
+    def ended(self) -> bool:
+        return self.status.phase in ("Succeeded", "Failed")
+
+
+class Condition(Record, frozen=True):
+    type: str = ""
+    status: str = ""
+    reason: str = ""
+    message: str = ""
+    last_transition_time: datetime | None = None
+
+
+class NodeStatus(Record, frozen=True):
+    capacity: dict[str, str] = {}
+    allocatable: dict[str, str] = {}
+    conditions: tuple[Condition, ...] = ()
+
+
+class Node(Record, frozen=True):
+    metadata: ObjectMeta
+    status: NodeStatus = NodeStatus()

@@ -1,0 +1,77 @@
+"""The adapter to kubernetes-asyncio: one pool of connections under one TLS identity.
+
+Importing this module costs about 0.3 s and 55 MiB, so only `client` does, on a thread, once there
+are credentials. Answers stay raw: the generated models are a hundred times slower than records.
+"""
+
+import os
+import ssl
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from typing import Any
+
+import aiohttp
+from kubernetes_asyncio.client import ApiClient, Configuration
+
+from agent import __version__
+from agent.cluster.credentials import Credentials
+from agent.cluster.errors import CredentialsError, UnavailableError
+
+# Callers set their own deadlines; aiohttp's default would cut a healthy watch after 5 minutes.
+_NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
+
+
+class Transport:
+    def __init__(self, credentials: Credentials) -> None:
+        self._server = credentials.server
+        configuration = Configuration(host=credentials.server)
+        configuration.verify_ssl = credentials.verify
+        configuration.tls_server_name = credentials.server_name
+        configuration.proxy = credentials.proxy
+        # Python 3.13 would refuse older cluster CAs that kubelet and kubectl accept.
+        configuration.disable_strict_ssl_verification = True
+        with ExitStack() as files:
+            configuration.ssl_ca_cert = files.enter_context(_in_memory(credentials.authority))
+            configuration.cert_file = files.enter_context(_in_memory(credentials.certificate))
+            configuration.key_file = files.enter_context(_in_memory(credentials.key))
+            try:
+                self._api: Any = ApiClient(configuration)
+            except ssl.SSLError as error:
+                raise CredentialsError(
+                    f"cannot use the certificates or key of {credentials.source}: {error}"
+                ) from error
+        self._api.user_agent = f"device-agent/{__version__}"
+
+    @asynccontextmanager
+    async def send(
+        self, method: str, path: str, query: Mapping[str, str], headers: dict[str, str], body: Any
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """Yield the response, whatever its status, with the body still to be read."""
+        try:
+            response = await self._api.call_api(
+                path,
+                method,
+                query_params=list(query.items()),
+                header_params=headers,
+                body=body,
+                _preload_content=False,
+                _request_timeout=_NO_TIMEOUT,
+            )
+            async with response:
+                yield response
+        except aiohttp.ClientError as error:
+            raise UnavailableError(f"cannot reach {self._server}: {error}") from error
+
+    async def close(self) -> None:
+        await self._api.close()
+
+
+@contextmanager
+def _in_memory(content: bytes) -> Iterator[str | None]:
+    """A path for OpenSSL, which reads only files, that keeps a private key off the disk."""
+    if not content:
+        yield None
+        return
+    with os.fdopen(os.memfd_create("pem"), "wb", buffering=0) as file:
+        file.write(content)
+        yield f"/proc/self/fd/{file.fileno()}"

@@ -1,0 +1,164 @@
+"""The TLS server that all admission webhooks share.
+
+A controller lends it a `Reviewer` for a path. Reviewers run on the loop and answer from memory.
+Changed certificate files are used from the next connection on; a pair that does not load, as in
+the middle of a rotation, leaves the last good one in use.
+"""
+
+import asyncio
+import importlib
+import ssl
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime, timedelta
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from agent.cluster import admission, x509
+from agent.cluster.admission import Reviewer, Verdict
+from agent.cluster.settings import WebhookServerSettings
+from agent.core.errors import AgentError
+from agent.core.report import Report
+from agent.core.threads import in_thread
+from agent.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+# Reading two small files follows every kind of rotation, symbolic links included.
+RELOAD_SECONDS = 1.0
+EXPIRY_WARNING = timedelta(days=30)
+
+
+class WebhookServer:
+    def __init__(self, settings: WebhookServerSettings, metrics: Metrics) -> None:
+        self.port: int | None = None
+        """The port, while the server listens."""
+        self._settings = settings
+        self._metrics = metrics
+        self._reviewers: dict[str, Reviewer] = {}
+        self._context: ssl.SSLContext | None = None
+        self._loaded: tuple[bytes, bytes] | None = None
+        self._expiry: datetime | None = None
+        self._problem = ""
+        self._reviews = metrics.counter(
+            "webhook_reviews_total", "Admission reviews, by their outcome.", ["path", "outcome"]
+        )
+        self._durations = metrics.histogram(
+            "webhook_review_duration_seconds", "Time of one admission review.", ["path"]
+        )
+
+    @contextmanager
+    def route(self, path: str, reviewer: Reviewer) -> Iterator[None]:
+        """Answer `POST path` with `reviewer` for as long as the block lasts."""
+        self._reviewers[path] = reviewer
+        try:
+            yield
+        finally:
+            del self._reviewers[path]
+
+    async def run(self) -> None:
+        cert_file, key_file = self._settings.cert_file, self._settings.key_file
+        if cert_file is None or key_file is None:
+            await asyncio.Event().wait()
+            return
+        while (context := await self._reload(cert_file, key_file)) is None:
+            await asyncio.sleep(RELOAD_SECONDS)
+        https = await in_thread(
+            partial(importlib.import_module, "agent.cluster.https"), name="import"
+        )
+        try:
+            async with https.serve(self._settings.listen, context, self._answer) as self.port:
+                log.info("serving webhooks", port=self.port)
+                while True:
+                    await asyncio.sleep(RELOAD_SECONDS)
+                    await self._reload(cert_file, key_file)
+        except OSError as error:
+            raise AgentError(
+                f"cannot listen on {self._settings.listen}: {error.strerror}; "
+                "free the port or change controllers.webhookServer.listen"
+            ) from error
+        finally:
+            self.port = None
+
+    def report(self) -> Report:
+        if self._settings.cert_file is None:
+            return Report(summary="off: it has no certFile; `device-agent certificates` makes one")
+        warnings = [self._problem] if self._problem else []
+        if self._expiry and self._expiry - datetime.now(UTC) < EXPIRY_WARNING:
+            warnings.append(
+                f"{self._settings.cert_file} is valid until {self._expiry:%Y-%m-%d %H:%M} UTC; "
+                "renew it with `device-agent certificates`"
+            )
+        if self.port is None:
+            missing = self._problem or f"listening on {self._settings.listen}"
+            return Report(summary="not serving", waiting_for=missing, warnings=tuple(warnings))
+        return Report(
+            summary=f"serving {len(self._reviewers)} webhooks on port {self.port}",
+            warnings=tuple(warnings),
+            details={"port": self.port, "paths": sorted(self._reviewers)},
+        )
+
+    async def _reload(self, cert_file: Path, key_file: Path) -> ssl.SSLContext | None:
+        """The newest context that could be loaded."""
+        try:
+            files = await in_thread(
+                lambda: (cert_file.read_bytes(), key_file.read_bytes()), name="tls"
+            )
+            if files != self._loaded:
+                self._context = await in_thread(partial(_load, cert_file, key_file), name="tls")
+                self._context.sni_callback = self._use_newest
+                self._loaded, self._expiry = files, x509.expiry(files[0])
+                self._metrics.gauge(
+                    "webhook_certificate_expiry_timestamp_seconds",
+                    "When the webhook server's certificate expires.",
+                ).set(self._expiry.timestamp() if self._expiry else float("nan"))
+                log.info("webhook certificate loaded", expires=str(self._expiry))
+            self._problem = ""
+        except OSError as error:
+            problem = (
+                f"cannot load {cert_file} with {key_file}: {error}; "
+                "`device-agent certificates` makes a matching pair"
+            )
+            if problem != self._problem:
+                log.warning("webhook certificate not loaded", error=problem)
+            self._problem = problem
+        return self._context
+
+    def _use_newest(self, connection: ssl.SSLObject, _name: str | None, _first: object) -> None:
+        # OpenSSL calls this in every handshake, also when the client sends no server name.
+        if self._context:
+            connection.context = self._context
+
+    def _answer(self, path: str, body: bytes) -> tuple[int, bytes]:
+        if path not in self._reviewers:
+            return 404, b"no enabled controller of this agent serves that path\n"
+        began = time.perf_counter()
+        try:
+            request = admission.decode_request(body)
+        except ValueError as error:
+            self._reviews.labels(path, "malformed").inc()
+            return 400, f"not an AdmissionReview: {error}\n".encode()
+        try:
+            verdict = self._reviewers[path](request)
+            outcome = verdict.outcome
+        except Exception:
+            log.exception(
+                "review failed", path=path, namespace=request.namespace, name=request.name
+            )
+            verdict = Verdict(refusal="device-agent failed to review this; its log says why")
+            outcome = "error"
+        answer = admission.encode_response(request, verdict)
+        self._reviews.labels(path, outcome).inc()
+        self._durations.labels(path).observe(time.perf_counter() - began)
+        return 200, answer
+
+
+def _load(cert_file: Path, key_file: Path) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    # Without a password OpenSSL would ask the terminal for that of an encrypted key.
+    context.load_cert_chain(cert_file, key_file, password=b"")
+    return context
