@@ -8,6 +8,7 @@ import, copies private keys to /tmp, and breaks for good once /tmp is cleaned.
 
 import base64
 import os
+import socket
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import msgspec
 import yaml
 
+from agent.cluster import x509
 from agent.cluster.errors import CredentialsError, NoCredentialsError
 from agent.cluster.kinds import Json
 
@@ -75,6 +77,16 @@ def find(kubeconfig: Path | None) -> list[Path]:
     if not found:
         raise NoCredentialsError(f"no kubeconfig at {', '.join(map(str, candidates))}")
     return found
+
+
+def node_name(setting: str | None, credentials: Credentials | None) -> str:
+    """Our Node's name. The last resort is kubelet's too: the host name in lower case."""
+    return (
+        setting
+        or os.environ.get("NODE_NAME")
+        or (credentials and x509.node_name(credentials.certificate))
+        or socket.gethostname().lower()
+    )
 
 
 def _is_there(path: Path) -> bool:

@@ -7,7 +7,6 @@ normal state, and nothing here ever makes the agent unready.
 
 import asyncio
 import os
-import socket
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -18,10 +17,10 @@ from typing import Any, TypeVar, overload
 import structlog
 from prometheus_client.metrics_core import Metric
 
-from agent.cluster import x509
 from agent.cluster.cache import State
 from agent.cluster.client import Call, Client
 from agent.cluster.connection import RELOAD_SECONDS, Connection
+from agent.cluster.credentials import node_name
 from agent.cluster.errors import (
     ApiError,
     CredentialsError,
@@ -87,10 +86,7 @@ class Cluster:
         """Unless the setting or $NODE_NAME gives it, this waits for credentials."""
         if not self._node_name:
             credentials, _ = await self._connection.opened()
-            # Kubelet too falls back on the host name, in lower case.
-            self._node_name = (
-                x509.node_name(credentials.certificate) or socket.gethostname().lower()
-            )
+            self._node_name = node_name(None, credentials)
         return self._node_name
 
     @overload
