@@ -1,10 +1,13 @@
 """The `plugins.lvm` section."""
 
+import re
 from typing import Annotated
 
 from msgspec import Meta
 
-from agent.core.settings import ResourceName, Section, Size
+from agent.core.settings import ResourceName, Section, SettingError, Size
+
+DEFAULT_DOMAIN = "carina.storage.io"
 
 
 class Pool(Section, frozen=True):
@@ -17,7 +20,43 @@ class Pool(Section, frozen=True):
     )
     unit: Annotated[Size, Meta(description="The space that one ID stands for.")] = Size(2**30)
 
+    @property
+    def resource(self) -> str:
+        return str(self.resource_name or f"{DEFAULT_DOMAIN}/{self.volume_group}")
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9+_.][-A-Za-z0-9+_.]{0,126}", self.volume_group):
+            raise SettingError(
+                "volumeGroup",
+                f"{self.volume_group!r} is not a volume group's name; write it as `vgs` shows it",
+            )
+        try:
+            ResourceName.parse(self.resource)
+        except ValueError:
+            raise SettingError(
+                "resourceName",
+                f"kubelet would refuse the name {self.resource!r}; set one like example.com/ssd",
+            ) from None
+        if self.unit == 0:
+            raise SettingError("unit", "a unit cannot be empty; write a size like 1Gi")
+
 
 class LvmSettings(Section, frozen=True):
     enabled: Annotated[bool, Meta(description="Serve the pools.")] = True
     pools: Annotated[tuple[Pool, ...], Meta(description="The volume groups to offer.")] = ()
+
+    def __post_init__(self) -> None:
+        for index, pool in enumerate(self.pools):
+            for earlier in self.pools[:index]:
+                if pool.volume_group == earlier.volume_group:
+                    raise SettingError(
+                        f"pools[{index}].volumeGroup",
+                        f"{pool.volume_group!r} is listed twice, which would sell its space "
+                        "twice; remove one of the two pools",
+                    )
+                if pool.resource == earlier.resource:
+                    raise SettingError(
+                        f"pools[{index}].resourceName",
+                        f"{pool.resource!r} also names {earlier.volume_group!r}; "
+                        "give each pool a name of its own",
+                    )

@@ -1,0 +1,153 @@
+"""Turns a volume group's space into device IDs. Pure.
+
+The scheduler offers the Healthy IDs less the pods' requests, so space that a pod has both
+requested and filled must be taken off only once:
+
+    Healthy = max(held, (free + credit - reserved) // unit)
+
+A pod's credit is the size of the volumes tagged with its UID, up to what it requested. Any other
+volume simply lowers `free`. So a volume may be charged twice, but space is never oversold.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent.core.devices import Device
+from agent.core.quantity import approximate_bytes, format_bytes
+from agent.plugins.lvm.groups import Scan, Volume, VolumeGroup
+from agent.plugins.lvm.settings import Pool
+
+# More IDs than fit in kubelet's 4 MiB message, which ends near 205,000. The plugin host checks
+# the exact size; this keeps a unit of a few bytes from filling the memory first.
+MAX_UNITS = 250_000
+
+Holders = Mapping[str, Set[str]]
+"""The IDs that each live pod holds in one pool, by pod UID."""
+
+
+class Cut(Struct, frozen=True):
+    """A pool's device without its IDs, which are 1 to `listed`; those up to `offered` are on offer.
+
+    A held ID above `offered` is Healthy too, as every reservation is.
+    """
+
+    device: Device
+    listed: int = 0
+    offered: int = 0
+
+
+def terms(unit: int) -> str:
+    return f"units of {format_bytes(unit)}"
+
+
+def unusable(pool: Pool, reason: str) -> Cut:
+    """Describe a pool that has nothing to list but what pods hold."""
+    return Cut(replace(_device(pool), healthy=False, reason=reason))
+
+
+def cut_pool(pool: Pool, scan: Scan, holders: Holders) -> Cut:
+    groups = [group for group in scan.groups if group.name == pool.volume_group]
+    if not groups:
+        return unusable(pool, _why_absent(pool.volume_group, scan))
+    if len(groups) > 1:
+        return unusable(
+            pool,
+            f"{len(groups)} volume groups are named {pool.volume_group!r}; "
+            "give one another name with `vgrename UUID NAME`",
+        )
+    return _cut_group(pool, groups[0], holders)
+
+
+def _cut_group(pool: Pool, group: VolumeGroup, holders: Holders) -> Cut:
+    listed = group.size // pool.unit  # a pod that is promised part of a unit cannot fill it
+    if listed > MAX_UNITS:
+        return unusable(
+            pool,
+            f"{listed} {terms(pool.unit)} do not fit in kubelet's limit of 4 MiB for one list; "
+            f"{advice_on_unit(pool)}",
+        )
+    if group.fault:
+        reason = f"volume group {group.name!r} can make no volumes: {group.fault}"
+        return replace(unusable(pool, reason), listed=listed)
+
+    held = {device_id for ids in holders.values() for device_id in ids}
+    credit = _credit(group.volumes, holders, pool.unit)
+    healthy = max(len(held), (group.free + credit - pool.reserved) // pool.unit)
+    device = replace(
+        _device(pool),
+        description=f"{approximate_bytes(group.size)}, {approximate_bytes(group.free)} free",
+        reason=_why_withheld(pool, group, credit, listed, healthy),
+    )
+    return Cut(device, listed, min(listed, _highest_offered(held, healthy - len(held))))
+
+
+def advice_on_unit(pool: Pool) -> str:
+    return f"raise the unit of {pool.volume_group!r} in plugins.lvm.pools"
+
+
+def number_of(device_id: str) -> int | None:
+    """Return the number that one of our IDs stands for, or None for any other text."""
+    plain = device_id.isascii() and device_id.isdigit() and not device_id.startswith("0")
+    return int(device_id) if plain and len(device_id) <= len(str(MAX_UNITS)) else None
+
+
+def _device(pool: Pool) -> Device:
+    return Device(name=pool.volume_group, resource=pool.resource, terms=terms(pool.unit))
+
+
+def _credit(volumes: Iterable[Volume], holders: Holders, unit: int) -> int:
+    filled: Counter[str] = Counter()
+    for volume in volumes:
+        # However many pods a volume is tagged for, its space exists once.
+        if owner := next((uid for uid in volume.owners if uid in holders), None):
+            filled[owner] += volume.size
+    return sum(min(size, len(holders[uid]) * unit) for uid, size in filled.items())
+
+
+def _highest_offered(held: Set[str], spare: int) -> int:
+    """Count up from 1 past `spare` IDs that nobody holds, and past the held ones that follow."""
+    highest = spare
+    for number in sorted(filter(None, map(number_of, held))):
+        if number > highest + 1:
+            break
+        highest += 1
+    return highest
+
+
+def _why_absent(name: str, scan: Scan) -> str:
+    if any(f"Cannot access VG {name} with system ID" in line for line in scan.warnings):
+        return f"volume group {name!r} has another host's system ID; see `vgs --foreign`"
+    if not scan.groups:
+        return (
+            f"volume group {name!r} is not on this node, where lvm sees none at all; create it "
+            "with vgcreate, or check that the agent runs as root and can see the disks"
+        )
+    found = ", ".join(group.name for group in scan.groups)
+    return (
+        f"volume group {name!r} is not on this node (found: {found}); "
+        "create it with vgcreate or correct plugins.lvm.pools"
+    )
+
+
+def _why_withheld(pool: Pool, group: VolumeGroup, credit: int, listed: int, healthy: int) -> str:
+    if listed == 0:
+        return f"the group is smaller than one unit of {pool.unit}; lower the unit"
+    if healthy >= listed:
+        return ""
+    causes = []
+    if (taken := group.size - group.free - credit) > 0:
+        thin = ", ".join(
+            f"thin pool {volume.name} takes {approximate_bytes(volume.size)}"
+            for volume in group.volumes
+            if volume.is_thin_pool
+        )
+        causes.append(
+            f"{approximate_bytes(taken)} is taken outside any pod's request"
+            + (f" ({thin})" if thin else "")
+        )
+    if pool.reserved:
+        causes.append(f"{approximate_bytes(pool.reserved)} is reserved")
+    return f"{listed - healthy} of {listed} units are withheld: {' and '.join(causes)}"

@@ -1,0 +1,188 @@
+"""Offers the free space of volume groups, one resource for each pool.
+
+An ID is a reservation, not a place on a disk: a container is given nothing, and somebody else
+makes the volumes. Our answer only records which group and unit the IDs stand for.
+"""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+
+import msgspec
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+from prometheus_client.metrics_core import Metric
+
+from agent.core.bus import subscribe
+from agent.core.devices import Answer, Device, Holding, Inventory, Stake, mark
+from agent.core.errors import AllocationError
+from agent.core.settings import Paths
+from agent.core.topics import Bus
+from agent.plugins.lvm import capacity
+from agent.plugins.lvm.scanner import Knowledge, Scanner
+from agent.plugins.lvm.settings import LvmSettings, Pool
+from agent.plugins.lvm.tool import Lvm, LvmTool
+from agent.telemetry.metrics import Metrics, gauge_family
+
+log = structlog.get_logger()
+
+CARINA_UNIT = 2**30  # its plugin, which serves the same names, records nothing
+IDS_PER_TURN = 5_000  # half a millisecond of the loop
+
+
+class Reservation(Struct, frozen=True, rename="camel"):
+    """What an answer's annotation holds. Kubelet keeps it, so fields may only be added."""
+
+    volume_group: str
+    unit: int
+
+
+class LvmPlugin:
+    name = "lvm"
+
+    def __init__(
+        self,
+        settings: LvmSettings,
+        paths: Paths,  # as for every plugin; lvm finds the disks by its own settings
+        bus: Bus,
+        metrics: Metrics,
+        lvm: Lvm | None = None,
+    ) -> None:
+        self._pools = {pool.resource: pool for pool in settings.pools if settings.enabled}
+        self._bus = bus
+        self._metrics = metrics
+        self._scanner = Scanner(lvm or LvmTool(), metrics)
+        self._ids: tuple[str, ...] = ()  # "1", "2", ...: made once, and shared by the pools
+        self._most_listed: dict[str, int] = defaultdict(int)
+
+    async def run(self, publish: Callable[[Inventory], None]) -> None:
+        if not self._pools:
+            publish(Inventory(notes=("no pools; name volume groups in plugins.lvm.pools",)))
+            await asyncio.Event().wait()
+        with self._metrics.collecting(self._collect):
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._scanner.run())
+                tasks.create_task(self._keep_publishing(publish))
+
+    def serves(self, resource: str) -> bool:
+        return resource in self._pools
+
+    def stakes(self, holding: Holding) -> Sequence[Stake]:
+        held = self._reservation(holding)
+        terms = capacity.terms(held.unit)
+        return [Stake(device=held.volume_group, ids=holding.ids, terms=terms, unconditional=True)]
+
+    async def allocate(self, resource: str, ids: Sequence[str]) -> Answer:
+        # IDs that are held already, as by the pod's init container, keep their meaning even
+        # though the settings may have moved on.
+        wanted = set(ids)
+        holders = [
+            holding
+            for holding in self._bus.holdings.value
+            if holding.resource == resource and not wanted.isdisjoint(holding.ids)
+        ]
+        for device_id in wanted.difference(*(holding.ids for holding in holders)):
+            if not 0 < (capacity.number_of(device_id) or 0) <= self._most_listed.get(resource, 0):
+                raise AllocationError(f"{resource} has never listed an ID {device_id[:63]!r}")
+        if holders:
+            reservation = self._reservation(holders[0])
+        elif pool := self._pools.get(resource):
+            reservation = Reservation(pool.volume_group, int(pool.unit))
+        else:
+            raise AllocationError(f"{resource} is not among plugins.lvm.pools")
+        recorded = msgspec.json.encode(reservation).decode()
+        return Answer(annotations={mark(self.name, resource): recorded})
+
+    def fewer_ids(self, resource: str) -> str:
+        pool = self._pools.get(resource)
+        return capacity.advice_on_unit(pool) if pool else f"end the pods that hold {resource}"
+
+    def _reservation(self, holding: Holding) -> Reservation:
+        recorded = holding.answer.annotations.get(mark(self.name, holding.resource), "")
+        try:
+            return msgspec.json.decode(recorded, type=Reservation)
+        except msgspec.DecodeError:
+            pool = self._pools.get(holding.resource)
+            return Reservation(pool.volume_group if pool else holding.resource, CARINA_UNIT)
+
+    async def _keep_publishing(self, publish: Callable[[Inventory], None]) -> None:
+        # After a reload, this is the list that kubelet has and may still pick from.
+        former = self._bus.inventories.value.get(self.name, Inventory()).devices
+        inherited = {device.resource: device for device in former}
+        for device in former:
+            self._note_listed(device)
+        changed = subscribe(self._scanner.knowledge, self._bus.holdings)
+        faults: dict[str, str] = {}
+        while await changed.wait():
+            knowledge = self._scanner.knowledge.value
+            if knowledge == Knowledge():
+                continue  # the first scan is under way
+            devices = [
+                await self._device(pool, knowledge, inherited.get(resource))
+                for resource, pool in self._pools.items()
+            ]
+            if knowledge.scan:
+                inherited = {}
+                faults = _log_new_faults(devices, faults)
+            publish(Inventory(devices=tuple(devices), notes=_notes(knowledge)))
+
+    async def _device(self, pool: Pool, knowledge: Knowledge, inherited: Device | None) -> Device:
+        if knowledge.scan is None:
+            unknown = capacity.unusable(pool, knowledge.failure).device
+            same = inherited and (inherited.name, inherited.terms) == (unknown.name, unknown.terms)
+            return inherited if inherited and same and not knowledge.expired else unknown
+        cut = capacity.cut_pool(pool, knowledge.scan, self._holders(pool))
+        while (made := len(self._ids)) < cut.listed:
+            self._ids += tuple(map(str, range(made + 1, min(made + IDS_PER_TURN, cut.listed) + 1)))
+            await asyncio.sleep(0)
+        device = replace(
+            cut.device, ids=self._ids[: cut.offered], withheld=self._ids[cut.offered : cut.listed]
+        )
+        self._note_listed(device)
+        return device
+
+    def _note_listed(self, device: Device) -> None:
+        listed = len(device.ids) + len(device.withheld)
+        self._most_listed[device.resource] = max(listed, self._most_listed[device.resource])
+
+    def _holders(self, pool: Pool) -> capacity.Holders:
+        holders: dict[str, set[str]] = defaultdict(set)
+        for holding in self._bus.holdings.value:
+            if holding.resource == pool.resource:
+                holders[holding.pod_uid].update(holding.ids)
+        return dict(holders)
+
+    def _collect(self) -> Iterator[Metric]:
+        scan = self._scanner.knowledge.value.scan
+        names = {pool.volume_group for pool in self._pools.values()}
+        # By name, so that two groups with one name cannot make the same series twice.
+        groups = {group.name: group for group in scan.groups if group.name in names} if scan else {}
+        yield gauge_family(
+            "lvm_size_bytes",
+            "Size of a pool's volume group.",
+            ["volume_group"],
+            (([name], group.size) for name, group in groups.items()),
+        )
+        yield gauge_family(
+            "lvm_free_bytes",
+            "Space that LVM can still allocate in a pool's volume group.",
+            ["volume_group"],
+            (([name], 0 if group.fault else group.free) for name, group in groups.items()),
+        )
+
+
+def _notes(knowledge: Knowledge) -> tuple[str, ...]:
+    if knowledge.scan is None:
+        return (knowledge.failure,)
+    if knowledge.failure:
+        return (f"showing the last good scan: {knowledge.failure}",)
+    return knowledge.scan.warnings
+
+
+def _log_new_faults(devices: Sequence[Device], known: dict[str, str]) -> dict[str, str]:
+    faults = {device.name: device.reason for device in devices if not device.healthy}
+    for name, reason in faults.items():
+        if known.get(name) != reason:
+            log.warning("pool offers nothing", pool=name, reason=reason)
+    return faults
