@@ -21,14 +21,19 @@ def missing(reason):
 
 
 def tool_path():
-    """Return PATH with what ``make test`` installs in front, and the system's sbin behind."""
-    return os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"], "/usr/sbin", "/sbin"])
+    """Return PATH with what ``make test`` installs in front, and the system's own places behind."""
+    system = ["/usr/sbin", "/sbin", "/usr/lib/cni", "/opt/cni/bin"]
+    return os.pathsep.join([str(ROOT / ".tools/bin"), os.environ["PATH"], *system])
+
+
+def find_program(name):
+    return shutil.which(name, path=tool_path())
 
 
 def need_programs(*names):
-    absent = [name for name in names if not shutil.which(name, path=tool_path())]
+    absent = [name for name in names if not find_program(name)]
     if absent:
-        missing(f"needs {', '.join(absent)}; `make node` installs that as root on Debian")
+        missing(f"needs {', '.join(absent)}; `make tools` installs that as root on Debian")
 
 
 def need_root():

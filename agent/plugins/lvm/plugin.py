@@ -49,7 +49,7 @@ class LvmPlugin:
         metrics: Metrics,
         lvm: Lvm | None = None,
     ) -> None:
-        self._pools = {pool.resource: pool for pool in settings.pools if settings.enabled}
+        self._pools = {pool.resource: pool for pool in settings.pools}
         self._bus = bus
         self._metrics = metrics
         self._scanner = Scanner(lvm or LvmTool(), metrics)

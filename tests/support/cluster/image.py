@@ -4,10 +4,11 @@ import hashlib
 import io
 import json
 import platform
-import shutil
 import subprocess
 import tarfile
 from pathlib import Path
+
+from tests.support.needs import find_program
 
 IMAGE = "example.test/busybox:1"
 # As process 1, a bare sleep would ignore SIGTERM.
@@ -31,7 +32,7 @@ def write_image(path):
 
 
 def _busybox_layer():
-    busybox = Path(shutil.which("busybox"))
+    busybox = Path(find_program("busybox"))
     applets = set(subprocess.check_output([busybox, "--list"], text=True).split()) - {"busybox"}
     layer = io.BytesIO()
     with tarfile.open(fileobj=layer, mode="w") as archive:

@@ -15,6 +15,7 @@ from tests.support.cluster.image import IMAGE, write_image
 from tests.support.cluster.pki import Authority
 from tests.support.cluster.pods import Pod, pod_manifest
 from tests.support.machine import Sandbox
+from tests.support.needs import find_program
 from tests.support.wait import wait_for_value, wait_until
 
 KUBELET_KUBECONFIG = "/etc/kubernetes/kubelet.conf"
@@ -48,20 +49,20 @@ KUBELET_SETTINGS = {
     "imageGCHighThresholdPercent": 100,
 }
 
-CONTAINERD_SETTINGS = f"""\
+CONTAINERD_SETTINGS = """\
 version = 2
 [plugins."io.containerd.internal.v1.opt"]
 path = "/var/lib/containerd/opt"
 [plugins."io.containerd.nri.v1.nri"]
 disable = false
 [plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "{IMAGE}"
+sandbox_image = "{image}"
 enable_cdi = true
 disable_apparmor = true
 disable_hugetlb_controller = true
 restrict_oom_score_adj = true
 [plugins."io.containerd.grpc.v1.cri".cni]
-bin_dir = "/usr/lib/cni"
+bin_dir = "{cni}"
 conf_dir = "/etc/cni/test.d"
 """
 
@@ -78,7 +79,7 @@ class Cluster(ControlPlane):
     PROGRAMS = (
         *ControlPlane.PROGRAMS,
         *("kubelet", "kube-scheduler", "kube-controller-manager"),
-        *("containerd", "ctr", "runc", "busybox", "ip", "/usr/lib/cni/ptp"),
+        *("containerd", "ctr", "runc", "busybox", "ip", "ptp"),
     )
 
     def __init__(self, directory):
@@ -280,7 +281,8 @@ class Cluster(ControlPlane):
                 return ["kube-controller-manager", *as_admin, "--secure-port=0", controllers]
             case "containerd":
                 settings = self.directory / "containerd.toml"
-                settings.write_text(CONTAINERD_SETTINGS)
+                cni = Path(find_program("ptp")).parent
+                settings.write_text(CONTAINERD_SETTINGS.format(image=IMAGE, cni=cni))
                 return [*self._in_system_cgroup, "containerd", f"--config={settings}"]
             case "kubelet":
                 settings = self._write("kubelet.yaml", KUBELET_SETTINGS | self._kubelet_settings)
