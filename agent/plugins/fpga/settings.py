@@ -1,18 +1,25 @@
 """The `plugins.fpga` section."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta
 
 from agent.core.settings import Section
-
-Mode = Literal["af", "region", "regiondevel"]
+from agent.plugins.fpga.names import Mode
 
 
 class FpgaSettings(Section, frozen=True):
     enabled: Annotated[bool, Meta(description="Serve Intel FPGAs once a driver is there.")] = True
-    mode: Annotated[Mode, Meta(description="What a pod is given.")] = "af"
-    bitstream_dir: Annotated[Path, Meta(description="Where region mode finds bitstreams.")] = Path(
-        "/srv/intel.com/fpga"
-    )
+    mode: Annotated[
+        Mode,
+        Meta(
+            description="What a pod gets: a port as it is programmed (`af`), a card programmed for "
+            "it (`region`), or a card to program itself (`regiondevel`). The Node annotation "
+            "`fpga.intel.com/device-plugin-mode` overrides it."
+        ),
+    ] = "af"
+    bitstream_dir: Annotated[
+        Path,
+        Meta(description="Where `region` mode finds `<interface ID>/<AFU ID>.gbs` or `.aocx`."),
+    ] = Path("/srv/intel.com/fpga")

@@ -1,0 +1,155 @@
+"""Serves Intel FPGAs: scans for cards, follows the mode, and keeps the CDI specs in place.
+
+A card's IDs are part of its resource name, so resources come and go as cards are programmed.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+import structlog
+
+from agent.core.bus import subscribe
+from agent.core.devices import Answer, Holding, Inventory, Stake
+from agent.core.errors import AllocationError
+from agent.core.settings import Paths
+from agent.core.store import StoreError
+from agent.core.threads import Lane
+from agent.core.topics import Bus
+from agent.plugins.fpga import cdi, modes, sysfs
+from agent.plugins.fpga.names import AF_PREFIX, REGION_PREFIX, Mode
+from agent.plugins.fpga.override import ANNOTATION, ModeOverride
+from agent.plugins.fpga.settings import FpgaSettings
+from agent.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+# Sysfs announces no change, so it is polled. Programming a card takes about as long as this.
+SCAN_SECONDS = 3.0
+# Both take a millisecond unless a driver or a disk hangs.
+DEADLINE_SECONDS = 2.0
+
+
+class FpgaPlugin:
+    name = "fpga"
+
+    def __init__(self, settings: FpgaSettings, paths: Paths, bus: Bus, metrics: Metrics) -> None:
+        self._settings = settings
+        self._paths = paths
+        self._bus = bus
+        self._metrics = metrics
+        self._override = ModeOverride(paths.state_dir)
+        self._scans = Lane("fpga-scan")
+        self._writes = Lane("fpga-cdi")
+        self._cards: tuple[sysfs.Card, ...] = ()
+        self._mode = settings.mode
+        self._card_mode: Mode = "region"
+        """The last mode that served whole cards, for an ID that was picked just before `af`."""
+        self._problems: dict[str, str] = {}
+        self._logged: set[str] = set()
+
+    async def run(self, publish: Callable[[Inventory], None]) -> None:
+        changed = subscribe(self._bus.node_annotations, self._bus.holdings)
+        await self._override.load()
+        published, scan_due = None, 0.0
+        while True:
+            await changed.wait(timeout=scan_due - time.monotonic())
+            if time.monotonic() >= scan_due:
+                await self._scan()
+                scan_due = time.monotonic() + SCAN_SECONDS
+            self._follow_mode()
+            cut = modes.cut(self._cards, self._mode)
+            await self._keep_specs(cut.units)
+            if (inventory := self._inventory(cut)) != published:
+                publish(published := inventory)
+            await self._remember_mode()
+
+    def serves(self, resource: str) -> bool:
+        return resource.startswith((AF_PREFIX, REGION_PREFIX))
+
+    def stakes(self, holding: Holding) -> Sequence[Stake]:
+        return modes.stakes(holding)
+
+    async def allocate(self, resource: str, ids: Sequence[str]) -> Answer:
+        # The resource decides, not the mode in force: kubelet may not have heard of a change yet.
+        mode = "af" if resource.startswith(AF_PREFIX) else self._card_mode
+        units = modes.pick(modes.cut(self._cards, mode).units, resource, ids)
+        answer = modes.answer(units, mode, self._paths.dev)
+        if problem := await self._write_specs(cdi.cards_named_in(answer)):
+            raise AllocationError(problem)
+        return answer
+
+    async def _scan(self) -> None:
+        try:
+            with self._metrics.timing_scan(self.name):
+                found = await self._scans.call(
+                    lambda: sysfs.scan(self._paths.sysfs), deadline=DEADLINE_SECONDS
+                )
+        except OSError as error:
+            self._problems["scan"] = f"cannot scan for cards: {_cause(error)}; the last scan holds"
+        else:
+            self._problems["scan"] = ""
+            self._cards = sysfs.with_last_known(found, self._cards)
+
+    def _follow_mode(self) -> None:
+        self._override.follow(self._bus.node_annotations.value)
+        self._problems["annotation"] = self._override.problem
+        mode = self._override.mode or self._settings.mode
+        if mode != self._mode:
+            log.info("fpga mode changed", mode=mode, was=self._mode)
+        self._mode = mode
+        if mode != "af":
+            self._card_mode = mode
+
+    async def _remember_mode(self) -> None:
+        try:
+            await self._override.save()
+        except StoreError as error:
+            self._problems["store"] = f"the mode will be forgotten at the next start: {error}"
+        else:
+            self._problems["store"] = ""
+
+    async def _keep_specs(self, units: Iterable[modes.Unit]) -> None:
+        """Held cards need theirs in any mode, and before their driver has loaded."""
+        cards = {
+            card for holding in self._holdings() for card in cdi.cards_named_in(holding.answer)
+        }
+        if self._mode == "region":
+            cards.update(unit.device.name for unit in units)
+        self._problems["cdi"] = await self._write_specs(sorted(cards))
+
+    async def _write_specs(self, cards: Sequence[str]) -> str:
+        """Return what went wrong, if anything."""
+        if not cards:
+            return ""
+        try:
+            await self._writes.call(
+                lambda: cdi.write_specs(cards, self._paths, self._settings.bitstream_dir),
+                deadline=DEADLINE_SECONDS,
+            )
+        except OSError as error:
+            return (
+                f"cannot write CDI specs to {self._paths.cdi_dir}: {_cause(error)}; "
+                "make it writable or correct host.cdiDir"
+            )
+        return ""
+
+    def _inventory(self, cut: modes.Cut) -> Inventory:
+        problems = [*filter(None, self._problems.values()), *cut.left_out]
+        for problem in problems:
+            if problem not in self._logged:
+                log.warning("fpga problem", reason=problem)
+        self._logged = set(problems)
+
+        notes = problems if problems or self._cards else ["no card found; still looking"]
+        if self._override.mode:
+            notes.append(f"mode {self._mode} is set by the Node annotation {ANNOTATION}")
+        return Inventory(
+            devices=tuple(modes.devices(cut.units, self._holdings())), notes=tuple(notes)
+        )
+
+    def _holdings(self) -> list[Holding]:
+        return [holding for holding in self._bus.holdings.value if self.serves(holding.resource)]
+
+
+def _cause(error: OSError) -> str:
+    return str(error) or f"no answer within {DEADLINE_SECONDS:g} s"
