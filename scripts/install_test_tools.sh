@@ -43,7 +43,7 @@ unpack() (
 link_unpacked() {
   local program path
   for program; do
-    path=$(find "$TOOLS/debian" -type f -executable -name "$program" -print -quit)
+    path=$(find "$TOOLS/debian" -name etc -prune -o -type f -executable -name "$program" -print -quit)
     ln -sfr "${path:?no Debian package brought $program}" "$TOOLS/bin/$program"
   done
 }

@@ -16,7 +16,7 @@ from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 
-POLL_SECONDS = 60.0  # a scan costs some 20 ms of CPU, and few changes give no sign
+POLL_SECONDS = 60.0  # a scan costs 10 to 50 ms of CPU, and few changes give no sign
 SETTLE_SECONDS = 0.1  # one command gives several signs
 REST_SECONDS = 0.5  # between scans, so that a storm of signs cannot keep lvm running
 RETRY_SECONDS = (1.0, 10.0)  # after the first failure, and at most

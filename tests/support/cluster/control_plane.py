@@ -227,7 +227,8 @@ class ControlPlane(Api):
             timeout=180,
             interval=0.1,
         )
-        assert self.is_running(name), f"{name} exited:\n{tail(self.log_file(name), 20)}"
+        if not self.is_running(name):
+            raise RuntimeError(f"{self.log_file(name)} ends:\n{tail(self.log_file(name), 5)}")
 
     def _sweepable(self):
         for kind in SWEPT_KINDS:
