@@ -52,11 +52,11 @@ class Machine:
         )
         return subprocess.CompletedProcess(command, process.returncode, stdout, stderr)
 
-    def spawn(self, *command, log, env=None):
+    def spawn(self, *command, log, env=None, **options):
         """Start a command that appends its output to the file ``log``; return its Popen."""
         with Path(log).open("ab") as output:
             process = self._start(
-                command, env, stdin=subprocess.DEVNULL, stdout=output, stderr=output
+                command, env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, **options
             )
         self.spawned.append(process)
         return process
@@ -155,8 +155,9 @@ class Sandbox(Machine):
         self._holder.communicate()
         self.cgroups.remove()
 
-    def _start(self, command, env, **options):
-        enter = ["nsenter", f"--target={self.init_pid}", "--mount", "--net", "--uts", "--ipc"]
+    def _start(self, command, env, cgroup=None, **options):
+        enter = self.cgroups.joining(cgroup) if cgroup else []
+        enter += ["nsenter", f"--target={self.init_pid}", "--mount", "--net", "--uts", "--ipc"]
         with self._entered("pid"):
             return super()._start([*enter, "--cgroup", *command], env, **options)
 
@@ -183,31 +184,28 @@ class Cgroups:
 
     def __init__(self):
         name = f"device-agent-test-{uuid.uuid4().hex[:8]}"
-        self.groups = {mount: parent / name for mount, parent in _cgroup_parents().items()}
-        for group in self.groups.values():
+        self.groups = [parent / name for parent in _cgroup_parents()]
+        for group in self.groups:
             _make_cgroup(group)
 
-    def joining(self):
-        """Return the words that run a command in these cgroups."""
-        return _joining(self.groups.values())
+    def joining(self, child=""):
+        """Return the words that run a command in these cgroups, or in a child of them."""
+        moves = "".join(f"echo 0 >'{group / child}/cgroup.procs'; " for group in self.groups)
+        return ["sh", "-ec", f'{moves}exec "$@"', "sh"]
 
     def make_child(self, name):
-        """Make a child cgroup; return the words that join it from inside the sandbox."""
-        for group in self.groups.values():
+        for group in self.groups:
             _make_cgroup(group / name)
-        return _joining(mount / name for mount in self.groups)
 
     def move_into_child(self, name):
         pids = self.processes()
         self.make_child(name)
-        for group in self.groups.values():
+        for group in self.groups:
             for pid in pids:
                 (group / name / "cgroup.procs").write_text(str(pid))
 
     def processes(self, child=""):
-        files = [
-            file for group in self.groups.values() for file in (group / child).rglob("cgroup.procs")
-        ]
+        files = [file for group in self.groups for file in (group / child).rglob("cgroup.procs")]
         return {int(pid) for file in files for pid in file.read_text().split()}
 
     def remove(self, child=""):
@@ -217,7 +215,7 @@ class Cgroups:
             try:
                 for pid in self.processes(child):
                     os.kill(pid, signal.SIGKILL)
-                for group in self.groups.values():
+                for group in self.groups:
                     for directory, _, _ in os.walk(group / child, topdown=False):
                         Path(directory).rmdir()
             except OSError:
@@ -228,16 +226,16 @@ class Cgroups:
 
 
 def _cgroup_parents():
-    """Map each hierarchy's mount point to the cgroup under which we make ours."""
+    """Return, for each hierarchy, the cgroup under which we make ours."""
     if (CGROUP_MOUNT / "cgroup.controllers").exists():
         # Version 2 alone: a cgroup that has processes, as ours has, passes no controllers down.
-        return {CGROUP_MOUNT: CGROUP_MOUNT}
-    parents = {}
+        return [CGROUP_MOUNT]
+    parents = []
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controllers, own = line.split(":", 2)
         mount = CGROUP_MOUNT / (controllers.removeprefix("name=") or "unified")
         if mount.is_dir():
-            parents[mount] = mount / own.lstrip("/")  # Under our own, so that its limits hold.
+            parents.append(mount / own.lstrip("/"))  # Under our own, so that its limits hold.
     return parents
 
 
@@ -246,11 +244,6 @@ def _make_cgroup(group):
     if (group / "cpuset.cpu_exclusive").exists():
         for setting in ("cpuset.cpus", "cpuset.mems"):  # Version 1 starts them empty.
             (group / setting).write_text((group.parent / setting).read_text())
-
-
-def _joining(groups):
-    moves = "".join(f"echo 0 >'{group}/cgroup.procs'; " for group in groups)
-    return ["sh", "-ec", f'{moves}exec "$@"', "sh"]
 
 
 def tail(log, lines=60):

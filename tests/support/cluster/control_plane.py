@@ -74,8 +74,7 @@ class ControlPlane(Api):
         """Start the components that are not running, and wait until each answers."""
         for name in names:
             if not self.is_running(name):
-                command = self._command(name)
-                self.processes[name] = self.machine.spawn(*command, log=self.log_file(name))
+                self.processes[name] = self._spawn(name)
         for name in names:
             self._wait_until_ready(name)
 
@@ -172,6 +171,9 @@ class ControlPlane(Api):
         path = self.directory / name
         path.write_text(yaml.safe_dump(document))
         return path
+
+    def _spawn(self, name):
+        return self.machine.spawn(*self._command(name), log=self.log_file(name))
 
     def _command(self, name):
         etcd, peer = (f"http://127.0.0.1:{self._ports[each]}" for each in ("etcd", "peer"))

@@ -91,7 +91,6 @@ class Cluster(ControlPlane):
         self.http = self.machine.http
         self.network = self.machine.network
         self._kubelet_settings = {}
-        self._in_system_cgroup = []
         self._apiserver_of_controllers = None
 
     def up(self):
@@ -229,7 +228,7 @@ class Cluster(ControlPlane):
         self._new_boot()
 
     def _new_boot(self):
-        self._in_system_cgroup = self.machine.cgroups.make_child("system")
+        self.machine.cgroups.make_child("system")
         self._shell("""
             mount -t tmpfs -o mode=755 tmpfs /run
             cat /proc/sys/kernel/random/uuid >"$STATE/boot_id"
@@ -271,6 +270,11 @@ class Cluster(ControlPlane):
         conditions = (self.node() or {}).get("status", {}).get("conditions", [])
         return any((each["type"], each["status"]) == ("Ready", "True") for each in conditions)
 
+    def _spawn(self, name):
+        # Their cgroup is how a power cut finds the shims that they leave behind.
+        cgroup = "system" if name in ("containerd", "kubelet") else None
+        return self.spawn(*self._command(name), log=self.log_file(name), cgroup=cgroup)
+
     def _command(self, name):
         as_admin = [f"--kubeconfig={self.admin_kubeconfig}", "--leader-elect=false"]
         match name:
@@ -283,11 +287,11 @@ class Cluster(ControlPlane):
                 settings = self.directory / "containerd.toml"
                 cni = Path(find_program("ptp")).parent
                 settings.write_text(CONTAINERD_SETTINGS.format(image=IMAGE, cni=cni))
-                return [*self._in_system_cgroup, "containerd", f"--config={settings}"]
+                return ["containerd", f"--config={settings}"]
             case "kubelet":
                 settings = self._write("kubelet.yaml", KUBELET_SETTINGS | self._kubelet_settings)
                 return [
-                    *(*self._in_system_cgroup, "kubelet", f"--config={settings}", "--v=2"),
+                    *("kubelet", f"--config={settings}", "--v=2"),
                     *(f"--kubeconfig={self.node_kubeconfig()}", f"--node-ip={NODE_IP}"),
                 ]
         return super()._command(name)
