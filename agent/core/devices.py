@@ -45,6 +45,8 @@ class Inventory(Struct, frozen=True, kw_only=True):
     """Node labels that describe the hardware."""
     standby: bool = False
     """Another plugin still serves these resources: register nothing, and say so in `notes`."""
+    pending: bool = False
+    """Stands in for a plugin that is late with its first inventory. Nothing is known to be gone."""
 
 
 class Mount(Struct, frozen=True):

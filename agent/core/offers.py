@@ -98,7 +98,7 @@ def derive_offers(
     standings: dict[str, list[Standing]] = defaultdict(list)
     runs: dict[str, list[Run]] = defaultdict(list)
     held: dict[str, dict[str, Run]] = defaultdict(dict)
-    for device in devices:
+    for position, device in enumerate(devices):
         names = device.names
         own = [claim for claim in claims if claim.stake.device in names]
         cordoned = any(name in cordons for name in (plugin.name, *names))
@@ -108,7 +108,7 @@ def derive_offers(
             standings[resource].append(standing)
         if not drain:
             runs[device.resource] += _device_runs(device)
-        unseen = device not in inventory.devices
+        unseen = position >= len(inventory.devices)
         for claim in own:
             health = _held_health(device, claim.stake, draining=bool(drain), unseen=unseen)
             _hold(held[claim.holding.resource], Run(claim.stake.ids, health, device.numa_nodes))
@@ -119,6 +119,18 @@ def derive_offers(
         )
         for resource, listed in standings.items()
     }
+
+
+def held_only(offer: Offer) -> Offer:
+    """Drain a whole resource."""
+    held = {i for standing in offer.standings for holding in standing.holdings for i in holding.ids}
+    runs = [
+        Run(
+            tuple(i for i in run.ids if i in held), max(run.health, Health.DRAINING), run.numa_nodes
+        )
+        for run in offer.runs
+    ]
+    return replace(offer, runs=tuple(run for run in runs if run.ids))
 
 
 def _absent_devices(

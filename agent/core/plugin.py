@@ -6,6 +6,13 @@ from typing import Protocol, runtime_checkable
 from agent.core.devices import Answer, Holding, Inventory, Stake
 
 
+class PluginSettings(Protocol):
+    """What every plugin's section of the configuration has."""
+
+    @property
+    def enabled(self) -> bool: ...
+
+
 class Plugin(Protocol):
     """One kind of hardware.
 

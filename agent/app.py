@@ -1,0 +1,228 @@
+"""Builds every part from the configuration and runs it. This is the only wiring.
+
+Devices come first: checkpoint, inventories, plugin host, READY=1. Only then is anything imported
+or started that has to do with HTTP or the API server, which may be waiting for us.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import importlib.util
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING
+
+import msgspec
+import structlog
+
+from agent import __version__
+from agent.config import Config
+from agent.controllers.allocations.controller import Allocations
+from agent.core.bus import Wakeup
+from agent.core.cordons import CordonBook
+from agent.core.errors import AgentError
+from agent.core.lock import NodeLock
+from agent.core.offering import FIRST_INVENTORY_SECONDS, Offering, PluginRunner, Roster
+from agent.core.parts import Parts
+from agent.core.plugin import Plugin, PluginSettings
+from agent.core.threads import in_thread
+from agent.core.topics import Bus
+from agent.kubelet.host import PluginHost
+from agent.plugins.fpga.plugin import FpgaPlugin
+from agent.plugins.lvm.plugin import LvmPlugin
+from agent.plugins.lvm.tool import Lvm
+from agent.plugins.vgpu.plugin import VgpuPlugin
+from agent.telemetry.control_server import ControlServer
+from agent.telemetry.heartbeat import Heartbeat
+from agent.telemetry.logs import configure_logging
+from agent.telemetry.metrics import Metrics
+from agent.telemetry.overview import Overview
+from agent.telemetry.systemd import Systemd
+
+if TYPE_CHECKING:
+    from agent.cluster.session import Cluster
+    from agent.plugins.vgpu.driver import Nvml
+
+log = structlog.get_logger()
+
+# Each bounds one step on the way to READY=1. Together they stay well inside TimeoutStartSec.
+STORED_STATE_SECONDS = 2
+REGISTRATION_SECONDS = 0.5
+
+
+class App:
+    """`nvml` and `lvm` replace the real adapters, and `offline` keeps away from any API server."""
+
+    def __init__(
+        self,
+        read_config: Callable[[], Config],
+        *,
+        nvml: "Nvml | None" = None,
+        lvm: Lvm | None = None,
+        offline: bool = False,
+    ) -> None:
+        self._read_config = read_config
+        self._nvml, self._lvm, self._offline = nvml, lvm, offline
+        self._reload = Wakeup()
+        self._lock = NodeLock()
+        self._systemd = Systemd()
+        self._roster = Roster()
+        self._host: PluginHost | None = None
+        self.bus = Bus()
+        self.metrics = Metrics()
+        self.parts = Parts()
+        self.overview = Overview(self.parts, self._roster, self.bus, self._registration)
+
+    def reload(self) -> None:
+        self._reload.set()
+
+    async def run(self) -> None:
+        """Run until cancelled. Only a bad configuration at start, or a second agent, raises."""
+        config = self._accept(self._read_config())
+        log.info("starting", version=__version__)
+        try:
+            with self.metrics.collecting(self.overview.metrics):
+                while True:
+                    allocations = await self._serve_devices(config)
+                    self._systemd.ready(self.overview.summary())
+                    await self._serve_the_rest(config, allocations)
+                    await self._reload.wait()
+                    self._systemd.reloading()
+                    config = await self._reread(config)
+        finally:
+            log.info("stopping")
+            self._systemd.stopping()
+            await self.parts.supervisor.stop_all()
+            self._lock.hold([])
+
+    def _accept(self, config: Config) -> Config:
+        with contextlib.suppress(OSError):  # the control socket will say so
+            config.runtime_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        guarded = [config.runtime_dir]
+        if any(settings.enabled for settings in msgspec.structs.astuple(config.plugins)):
+            guarded.append(config.kubelet.device_plugin_dir)
+        self._lock.hold(guarded)
+        configure_logging(config.log)
+        return config
+
+    async def _reread(self, old: Config) -> Config:
+        try:
+            config = self._accept(await in_thread(self._read_config, name="config"))
+        except AgentError as error:
+            log.error("reload refused; the old configuration stays", reason=str(error))
+            self.overview.config_error = str(error)
+            return old
+        log.info("configuration reloaded", changed=config != old)
+        self.overview.config_error = ""
+        return config
+
+    async def _serve_devices(self, config: Config) -> Allocations:
+        keep, bus, metrics, kubelet = self.parts.keep, self.bus, self.metrics, config.kubelet
+        directory = kubelet.device_plugin_dir
+        await keep("heartbeat", Heartbeat, self._systemd, self.overview.summary, metrics)
+        cordons = await keep("cordons", CordonBook, config.state_dir, bus)
+        allocations = await keep(
+            "allocations", Allocations, directory, kubelet.pod_resources_socket, bus, metrics
+        )
+        offering = await keep(
+            "offers", Offering, config.runtime_dir, kubelet.hardware_grace, self._roster, bus
+        )
+        self._host = await keep("plugin_host", PluginHost, directory, self._roster, bus, metrics)
+        await _at_most(STORED_STATE_SECONDS, allocations.loaded.wait(), cordons.loaded.wait())
+
+        plugins, common = config.plugins, (config.paths, bus, metrics)
+        names = [
+            await self._keep_plugin(VgpuPlugin, plugins.vgpu, *common, self._nvml),
+            await self._keep_plugin(LvmPlugin, plugins.lvm, *common, self._lvm),
+            await self._keep_plugin(FpgaPlugin, plugins.fpga, *common),
+        ]
+        await _at_most(FIRST_INVENTORY_SECONDS + 1, offering.covers(names))
+        await _at_most(REGISTRATION_SECONDS, self._host.settle())
+        control = await keep("control", ControlServer, config.runtime_dir, self.overview, cordons)
+        await control.listening.wait()
+        return allocations
+
+    async def _keep_plugin(
+        self, kind: type[Plugin], settings: PluginSettings, *arguments: object
+    ) -> str:
+        recipe = (kind, (settings, *arguments), settings.enabled)
+        await self.parts.keep(kind.name, PluginRunner, *recipe, self._roster, self.bus)
+        return kind.name
+
+    async def _serve_the_rest(self, config: Config, allocations: Allocations) -> None:
+        await _import_aside("agent.telemetry.http")
+        from agent.telemetry.http import HttpServer
+
+        await self.parts.keep("http", HttpServer, config.http, self.overview, self.metrics)
+        if self._offline:
+            return
+
+        await _import_aside("agent.cluster.session")
+        from agent.cluster.session import Cluster
+        from agent.controllers.allocations.pods import PodFeed
+        from agent.controllers.node_annotations import NodeAnnotations
+
+        keep = self.parts.keep
+        cluster = await keep("cluster", Cluster, config.kubeconfig, config.node_name, self.metrics)
+        await keep("pods", PodFeed, allocations, cluster)
+        await keep("node_annotations", NodeAnnotations, cluster, self.bus)
+        await self._run_controllers(config, cluster)
+
+    async def _run_controllers(self, config: Config, cluster: "Cluster") -> None:
+        """Each is imported only if it is enabled: most nodes never pay for most of them."""
+        keep, drop, bus, metrics = self.parts.keep, self.parts.drop, self.bus, self.metrics
+        settings = config.controllers
+
+        if settings.node_report.enabled and importlib.util.find_spec(
+            "agent.controllers.node_report.controller"
+        ):
+            from agent.controllers.node_report.controller import NodeReport
+
+            await keep("node_report", NodeReport, settings.node_report, cluster, bus, metrics)
+        else:
+            await drop("node_report")
+
+        if settings.node_resource.enabled:
+            from agent.controllers.node_resource.controller import NodeResource
+
+            paths = config.paths
+            await keep(
+                "node_resource", NodeResource, settings.node_resource, cluster, paths, metrics
+            )
+        else:
+            await drop("node_resource")
+
+        if settings.operator.enabled or settings.fpga_webhook.enabled:
+            from agent.cluster.webhook import WebhookServer
+
+            webhooks = await keep("webhook_server", WebhookServer, settings.webhook_server, metrics)
+        else:
+            await drop("webhook_server")
+
+        if settings.operator.enabled:
+            from agent.controllers.operator.controller import Operator
+
+            await keep("operator", Operator, settings.operator, cluster, webhooks, bus, metrics)
+        else:
+            await drop("operator")
+
+        if settings.fpga_webhook.enabled:
+            from agent.controllers.fpga_webhook.controller import FpgaWebhook
+
+            await keep(
+                "fpga_webhook", FpgaWebhook, settings.fpga_webhook, cluster, webhooks, metrics
+            )
+        else:
+            await drop("fpga_webhook")
+
+    def _registration(self, resource: str) -> tuple[bool, str]:
+        return self._host.registration(resource) if self._host else (False, "starting")
+
+
+async def _at_most(seconds: float, *steps: Awaitable[object]) -> None:
+    with contextlib.suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*steps), seconds)
+
+
+async def _import_aside(module: str) -> None:
+    """Import on a thread. On the loop, aiohttp alone would keep kubelet waiting for 0.1 s."""
+    await in_thread(lambda: importlib.import_module(module), name="import")

@@ -1,0 +1,66 @@
+"""`device-agent run`: the agent, from its first import to its exit."""
+
+import argparse
+import contextlib
+import faulthandler
+import gc
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+if TYPE_CHECKING:
+    from agent.config import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--noderesource-plugins",
+        metavar="LIST",
+        help="in place of controllers.nodeResource.plugins: Name, -Name and *, joined by commas",
+    )
+
+
+def run(arguments: argparse.Namespace) -> NoReturn:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file is about to be read anyway
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    faulthandler.enable()  # the watchdog's SIGABRT then shows where every thread stood
+
+    # Imports make no garbage, and what they do make need never be looked at again.
+    gc.disable()
+    import asyncio
+
+    from agent.app import App
+
+    gc.freeze()
+    gc.enable()
+
+    loop = asyncio.new_event_loop()
+    app = App(lambda: _read_config(arguments.config, arguments.noderesource_plugins))
+    running = loop.create_task(app.run())
+    loop.add_signal_handler(signal.SIGHUP, app.reload)
+    for ending in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(ending, lambda: running.cancelling() or running.cancel())
+    with contextlib.suppress(asyncio.CancelledError):
+        loop.run_until_complete(running)
+    # Every part has stopped. An orderly exit would wait for any thread that a dead disk holds.
+    os._exit(0)
+
+
+def _read_config(path: Path, noderesource_plugins: str | None) -> "Config":
+    from msgspec.structs import replace
+
+    from agent.config import load_config
+    from agent.core.errors import ConfigError
+
+    config = load_config(path)
+    if noderesource_plugins is None:
+        return config
+    section = config.controllers.node_resource
+    names = tuple(name.strip() for name in noderesource_plugins.split(",") if name.strip())
+    try:
+        section = replace(section, plugins=names)
+    except ValueError as error:
+        raise ConfigError(f"--noderesource-plugins: {error}") from None
+    return replace(config, controllers=replace(config.controllers, node_resource=section))

@@ -1,0 +1,106 @@
+"""Decides which of the checkpoint's entries belong to live pods. No I/O, and no clock of its own.
+
+The checkpoint says who got what, and keeps saying so long after a pod has ended. A holding ends
+only on evidence:
+
+- its entry is gone, or its pod is seen to finish or be deleted;
+- kubelet has since given one of its IDs to another pod;
+- its pod is in neither PodResources nor a pod list, both begun after the entry was first seen.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent.core.devices import Holding
+from agent.kubelet.pod_resources import PodListing, PodName
+
+
+class KnownPod(Struct, frozen=True):
+    name: PodName
+    finished: bool
+
+
+@dataclass
+class _Holder:
+    """One pod of the checkpoint."""
+
+    seen_at: float
+    entries: list[Holding] = field(default_factory=list)
+    name: PodName | None = None
+    name_is_sure: bool = False
+    """The API server gave the name. PodResources has no UIDs, so its names are matched by ID."""
+    ended: bool = False
+    unlisted: bool = False
+    """The last PodResources listing that could have shown its IDs did not."""
+
+    @property
+    def keys(self) -> set[tuple[str, str]]:
+        return {(entry.resource, i) for entry in self.entries for i in entry.ids}
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._holders: dict[str, _Holder] = {}
+
+    def holdings(self) -> tuple[Holding, ...]:
+        return tuple(
+            replace(entry, namespace=holder.name[0], pod=holder.name[1]) if holder.name else entry
+            for holder in self._live().values()
+            for entry in holder.entries
+        )
+
+    def unlisted(self) -> frozenset[str]:
+        """The UIDs that count as live although PodResources does not show their IDs."""
+        return frozenset(uid for uid, holder in self._live().items() if holder.unlisted)
+
+    def read_checkpoint(self, entries: Iterable[Holding], now: float) -> None:
+        by_pod: dict[str, list[Holding]] = {}
+        for entry in entries:
+            by_pod.setdefault(entry.pod_uid, []).append(entry)
+        self._holders = {uid: self._holders.get(uid) or _Holder(now) for uid in by_pod}
+        for uid, holder in self._holders.items():
+            holder.entries = by_pod[uid]
+        newest = {
+            key: holder.seen_at
+            for holder in sorted(self._live().values(), key=lambda holder: holder.seen_at)
+            for key in holder.keys
+        }
+        for holder in self._live().values():
+            holder.ended = any(newest[key] > holder.seen_at for key in holder.keys)
+
+    def read_pod_resources(self, listing: PodListing, began: float) -> None:
+        for holder in self._live().values():
+            if holder.seen_at > began:
+                continue  # the listing may show the IDs' former holder
+            names = {listing.holders[key] for key in holder.keys if key in listing.holders}
+            if holder.name_is_sure:
+                holder.ended = bool(names - {holder.name})
+            elif len(names) == 1:
+                (holder.name,) = names
+            holder.unlisted = not names
+
+    def read_pods(self, pods: Mapping[str, KnownPod], listed_at: float | None) -> float | None:
+        """Take in the node's pods by UID, and the time at which their last full list began.
+
+        Returns the time after which a new list must begin to settle a doubt, if there is one.
+        """
+        doubts = []
+        for uid, holder in self._live().items():
+            if uid in pods:
+                holder.name, holder.ended = pods[uid].name, pods[uid].finished
+                holder.name_is_sure = True
+            elif holder.unlisted and listed_at is not None and listed_at > holder.seen_at:
+                holder.ended = True
+            elif holder.unlisted:
+                doubts.append(holder.seen_at)
+        return max(doubts, default=None)
+
+    def pod_deleted(self, uid: str) -> None:
+        if uid in self._holders:
+            self._holders[uid].ended = True
+
+    def _live(self) -> dict[str, _Holder]:
+        return {uid: holder for uid, holder in self._holders.items() if not holder.ended}

@@ -1,0 +1,43 @@
+"""Gives `Allocations` the API server's word on this node's pods."""
+
+import asyncio
+
+from agent.cluster.records import Pod
+from agent.cluster.session import Cluster
+from agent.controllers.allocations.controller import Allocations
+from agent.controllers.allocations.ledger import KnownPod
+
+
+class PodFeed:
+    def __init__(self, allocations: Allocations, cluster: Cluster) -> None:
+        self._allocations = allocations
+        self._cluster = cluster
+
+    async def run(self) -> None:
+        allocations = self._allocations
+        async with self._cluster.own_pods() as pods, asyncio.TaskGroup() as tasks:
+
+            async def pass_on_changes() -> None:
+                async for _ in pods.changes():
+                    allocations.pods_wanted.set()
+
+            tasks.create_task(pass_on_changes())
+            try:
+                with pods.subscribe(self._on_pod):
+                    while await allocations.pods_wanted.wait():
+                        allocations.pods_in_sync = pods.synced
+                        known = {pod.kubelet_uid: _known(pod) for pod in pods.records.values()}
+                        list_after = allocations.read_pods(known, pods.listed_at)
+                        if list_after is not None:
+                            pods.request_list(list_after)
+            finally:
+                allocations.pods_in_sync = False
+
+    def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
+        # A static pod runs on when its mirror is deleted, and kubelet knows it by another UID.
+        if old and not new:
+            self._allocations.pod_deleted(old.metadata.uid)
+
+
+def _known(pod: Pod) -> KnownPod:
+    return KnownPod((pod.metadata.namespace, pod.metadata.name), finished=pod.ended)

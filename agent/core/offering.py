@@ -1,0 +1,163 @@
+"""The loops around `offers`: from each plugin to its inventory, and from those to the offers."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Collection, Mapping
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from agent.core.bus import Topic, Wakeup, subscribe
+from agent.core.devices import Holding, Inventory
+from agent.core.offers import Offer, derive_offers, owns
+from agent.core.plugin import Plugin
+from agent.core.sightings import Sightings
+from agent.core.topics import Bus
+
+log = structlog.get_logger()
+
+# How long a plugin may hold up READY=1, and with that kubelet.
+FIRST_INVENTORY_SECONDS = 3.0
+# Of the 0.6 s that a starting kubelet leaves us, if it did not wait for READY=1.
+HURRY_SECONDS = 0.2
+
+
+class Roster:
+    """The plugin that answers under each name: the last one that published."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[Plugin, bool]] = {}
+
+    def __getitem__(self, name: str) -> Plugin:
+        return self._entries[name][0]
+
+    def is_enabled(self, name: str) -> bool:
+        return self._entries[name][1]
+
+    def enter(self, plugin: Plugin, *, enabled: bool) -> None:
+        self._entries[plugin.name] = (plugin, enabled)
+
+
+class PluginRunner:
+    """Runs one plugin, and sees to it that the bus soon has an inventory under its name."""
+
+    def __init__(
+        self,
+        build: Callable[..., Plugin],
+        arguments: tuple[object, ...],
+        enabled: bool,
+        roster: Roster,
+        bus: Bus,
+    ) -> None:
+        self._plugin = build(*arguments)
+        self._enabled = enabled
+        self._roster = roster
+        self._bus = bus
+
+    async def run(self) -> None:
+        if not self._enabled:
+            self._publish(Inventory(notes=("switched off in the configuration",)))
+            await asyncio.Event().wait()
+        impatience = asyncio.create_task(self._stand_in_when_late())
+        try:
+            await self._plugin.run(self._publish)
+        except Exception:
+            self._stand_in("failed before its first look at the hardware")
+            raise
+        finally:
+            impatience.cancel()
+
+    def _publish(self, inventory: Inventory) -> None:
+        name = self._plugin.name
+        self._roster.enter(self._plugin, enabled=self._enabled)
+        self._bus.inventories.publish({**self._bus.inventories.value, name: inventory})
+
+    async def _stand_in_when_late(self) -> None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(FIRST_INVENTORY_SECONDS):
+                known = self._bus.kubelet.value
+                async for kubelet in self._bus.kubelet:
+                    if kubelet not in (None, known):
+                        break
+                await asyncio.sleep(HURRY_SECONDS)
+        self._stand_in("still looking for its hardware")
+
+    def _stand_in(self, why: str) -> None:
+        """Get the held IDs listed, so that a slow or broken plugin costs no pod."""
+        if self._plugin.name not in self._bus.inventories.value:
+            self._publish(Inventory(notes=(why,), pending=True))
+
+
+class Offering:
+    def __init__(self, runtime_dir: Path, grace: float, roster: Roster, bus: Bus) -> None:
+        self._sightings = Sightings(runtime_dir, grace)
+        self._roster = roster
+        self._bus = bus
+        self._covered: Topic[frozenset[str]] = Topic(frozenset())
+
+    async def covers(self, plugins: Collection[str]) -> None:
+        """Wait until the offers on the bus include those of all these plugins."""
+        async for covered in self._covered:
+            if covered.issuperset(plugins):
+                return
+
+    async def run(self) -> None:
+        bus = self._bus
+        await self._sightings.load()
+        changed, unsaved = subscribe(bus.inventories, bus.holdings, bus.cordons), Wakeup()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._save_sightings(unsaved))
+            while True:
+                await changed.wait(self._sightings.next_expiry())
+                offers: dict[str, Offer] = {}
+                for name, inventory in sorted(bus.inventories.value.items()):
+                    offers = self._offers_of(self._roster[name], inventory) | offers
+                _log_changes(bus.offers.value, offers)
+                bus.offers.publish(offers)
+                self._covered.publish(frozenset(bus.inventories.value))
+                unsaved.set()
+
+    async def _save_sightings(self, unsaved: Wakeup) -> None:
+        while await unsaved.wait():
+            await self._sightings.save()
+
+    def _offers_of(self, plugin: Plugin, inventory: Inventory) -> dict[str, Offer]:
+        """A plugin that fails here keeps its last offers, and spoils no other's."""
+        before = {r: o for r, o in self._bus.offers.value.items() if o.plugin == plugin.name}
+        self._sightings.note(name for device in inventory.devices for name in device.names)
+
+        def serves(resource: str) -> bool:
+            return self._roster.is_enabled(plugin.name) and plugin.serves(resource)
+
+        def is_its(holding: Holding) -> bool:
+            return serves(holding.resource) or holding.resource in before or owns(plugin, holding)
+
+        awaited = partial(self._sightings.is_awaited, looked=not inventory.pending)
+        holdings = filter(is_its, self._bus.holdings.value)
+        cordons = self._bus.cordons.value.names
+        try:
+            return derive_offers(
+                plugin, inventory, holdings, cordons, serves=serves, awaited=awaited
+            )
+        except Exception:
+            log.exception("offers not updated", plugin=plugin.name)
+            return before
+
+
+def _log_changes(old: Mapping[str, Offer], new: Mapping[str, Offer]) -> None:
+    """Log each device whose standing has changed, once kubelet has been told."""
+    before = {s.device.name: (s.health, s.cordoned) for o in old.values() for s in o.standings}
+    for offer in new.values():
+        for standing in offer.standings:
+            if before.get(standing.device.name) != (standing.health, standing.cordoned):
+                say = log.info if standing.device.healthy else log.warning
+                fields = {"reason": standing.reason} if standing.reason else {}
+                entry = partial(
+                    say,
+                    f"device {standing.health.name.lower()}",
+                    resource=offer.resource,
+                    device=standing.device.name,
+                    **fields,
+                )
+                asyncio.get_running_loop().call_later(0.01, entry)

@@ -1,0 +1,108 @@
+"""Reads `kubelet_internal_checkpoint`, kubelet's record of which container got which IDs.
+
+The file is no supported API, so its shape is checked and unknown keys are let through. Its
+checksum is of a Go debug print, which nothing else can reproduce. An entry does not prove that
+its pod is alive.
+"""
+
+import asyncio
+import base64
+from pathlib import Path
+
+import aiofiles
+import msgspec
+import structlog
+
+from agent.core.devices import Answer, DeviceNode, Holding, Mount
+from agent.core.errors import AgentError
+from agent.kubelet.api import v1beta1
+
+log = structlog.get_logger()
+
+FILE_NAME = "kubelet_internal_checkpoint"
+MAX_BYTES = 64 * 2**20  # 100,000 IDs take under 1 MiB
+READ_SECONDS = 5
+
+
+class CheckpointError(AgentError):
+    """The file is there but says nothing that can be trusted."""
+
+
+class _Entry(msgspec.Struct):
+    pod_uid: str = msgspec.field(name="PodUID")
+    container: str = msgspec.field(name="ContainerName")
+    resource: str = msgspec.field(name="ResourceName")
+    # Keyed by NUMA node since Kubernetes 1.20, a plain list before.
+    ids: dict[str, list[str] | None] | list[str] | None = msgspec.field(
+        name="DeviceIDs", default=None
+    )
+    answer: str | None = msgspec.field(name="AllocResp", default=None)
+
+
+class _Data(msgspec.Struct):
+    entries: list[_Entry] | None = msgspec.field(name="PodDeviceEntries", default=None)
+
+
+class _File(msgspec.Struct):
+    data: _Data = msgspec.field(name="Data")
+
+
+class Checkpoint:
+    def __init__(self, directory: Path) -> None:
+        self.path = directory / FILE_NAME
+        self._answers: dict[str, Answer] = {}  # of the last read; decoding them is the slow part
+
+    async def read(self) -> list[Holding] | None:
+        """Return the entries in a fixed order, or None if there is no file."""
+        try:
+            async with asyncio.timeout(READ_SECONDS), aiofiles.open(self.path, "rb") as file:
+                content = await file.read(MAX_BYTES)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except OSError as error:
+            raise CheckpointError(f"cannot read {self.path}: {error or 'timeout'}") from error
+        return await asyncio.to_thread(self.parse, content)
+
+    def parse(self, content: bytes) -> list[Holding]:
+        try:
+            entries = msgspec.json.decode(content, type=_File).data.entries or []
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            raise CheckpointError(f"{self.path} is corrupt ({error})") from None
+        texts = {entry.answer or "" for entry in entries}
+        self._answers = {text: self._answers.get(text) or _answer(text) for text in texts}
+        holdings = [
+            Holding(
+                pod_uid=entry.pod_uid,
+                container=entry.container,
+                resource=entry.resource,
+                ids=_ids(entry),
+                answer=self._answers[entry.answer or ""],
+            )
+            for entry in entries
+        ]
+        holdings.sort(key=lambda holding: (holding.pod_uid, holding.container, holding.resource))
+        return [holding for holding in holdings if holding.ids]
+
+
+def _ids(entry: _Entry) -> tuple[str, ...]:
+    lists = entry.ids.values() if isinstance(entry.ids, dict) else [entry.ids]
+    return tuple(sorted({device_id for ids in lists for device_id in ids or ()}))
+
+
+def _answer(text: str) -> Answer:
+    try:
+        stored = v1beta1.ContainerAllocateResponse().parse(base64.b64decode(text, validate=True))
+        answer = Answer(
+            envs=stored.envs,
+            mounts=tuple(Mount(m.container_path, m.host_path, m.read_only) for m in stored.mounts),
+            device_nodes=tuple(
+                DeviceNode(d.container_path, d.host_path, d.permissions) for d in stored.devices
+            ),
+            annotations=stored.annotations,
+            cdi_devices=tuple(device.name for device in stored.cdi_devices),
+        )
+        # betterproto puts a number where a string belongs if the bytes say so.
+        return msgspec.convert(msgspec.to_builtins(answer), Answer)
+    except Exception as error:  # betterproto has no error type of its own
+        log.warning("a stored answer is undecodable; its IDs stay held", error=repr(error))
+        return Answer()

@@ -1,0 +1,130 @@
+"""Keeps one resource registered with kubelet.
+
+Kubelet never dials a plugin again. So listening, registering and being listened to are one
+attempt, which ends when any of them does, and is then made anew.
+"""
+
+import asyncio
+import time
+import zlib
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from agent.core.backoff import Backoff
+from agent.core.bus import subscribe
+from agent.core.topics import Bus, KubeletStart
+from agent.kubelet.api import v1beta1
+from agent.kubelet.service import DevicePluginService, Streams
+from agent.kubelet.sockets import (
+    CALL_FAILURES,
+    SocketId,
+    connect,
+    explain_failure,
+    serving,
+    socket_id,
+)
+from agent.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+KUBELET_SOCKET = "kubelet.sock"
+# Kubelet gives itself 10 s to dial us back, and opens the stream before it answers.
+REGISTER_SECONDS = 12
+# Up to 1.34, kubelet takes the end of an old stream for the end of the newest. Let it see first.
+PARTING_SECONDS = 0.05
+
+
+class _AttemptOverError(Exception):
+    """Says why an attempt has ended."""
+
+
+class Endpoint:
+    def __init__(
+        self, service: DevicePluginService, plugin: str, directory: Path, bus: Bus, metrics: Metrics
+    ) -> None:
+        self.service = service
+        self.plugin = plugin
+        # A socket's path may have 107 bytes, too few for some resource names.
+        self.socket = directory / f"{plugin}-{zlib.crc32(service.resource.encode()):08x}.sock"
+        self.registered = False
+        self.problem = "not registered yet"
+        self.tried = asyncio.Event()
+        """Set once the first attempt has come as far as it will, well or badly."""
+        self.recheck = subscribe(bus.kubelet, service.streams)
+        self._bus = bus
+        self._log = log.bind(resource=service.resource)
+        self._registrations = metrics.counter(
+            "registrations_total", "Attempts to register with kubelet.", ["plugin", "result"]
+        )
+
+    async def run(self) -> NoReturn:
+        # The first delay is short because kubelet's socket appears just before it listens.
+        backoff = Backoff(0.001, 2, calm=10)
+        while True:
+            kubelet = self._bus.kubelet.value
+            if kubelet is None:
+                self._down(f"{self.socket.with_name(KUBELET_SOCKET)} does not exist")
+                await self.recheck.wait()
+                continue
+            try:
+                await self._attempt(kubelet)
+            except* (_AttemptOverError, *CALL_FAILURES) as failures:
+                pause = max(backoff.next(), PARTING_SECONDS if self.registered else 0)
+                self._down(explain_failure(failures.exceptions[0]))
+            if await self._replaced_within(kubelet, pause):
+                backoff.reset()
+
+    async def _attempt(self, kubelet: KubeletStart) -> None:
+        self.service.streams.publish(Streams())
+        async with serving(self.service, self.socket) as made, asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._register())
+            tasks.create_task(self._watch(kubelet, made))
+
+    async def _register(self) -> None:
+        request = v1beta1.RegisterRequest(
+            version="v1beta1",
+            endpoint=self.socket.name,
+            resource_name=self.service.resource,
+            options=self.service.options,
+        )
+        streams = subscribe(self.service.streams)
+        try:
+            async with asyncio.timeout(REGISTER_SECONDS):
+                async with connect(self.socket.with_name(KUBELET_SOCKET)) as channel:
+                    await v1beta1.RegistrationStub(channel).register(request)
+                self.registered, self.problem = True, ""
+                while not self.service.streams.value.opened:
+                    await streams.wait()
+        except CALL_FAILURES:
+            self._registrations.labels(self.plugin, "failed").inc()
+            raise
+        self._registrations.labels(self.plugin, "succeeded").inc()
+        self.tried.set()
+        self._log.info("registered with kubelet", socket=self.socket.name)
+
+    async def _watch(self, kubelet: KubeletStart, made: SocketId | None) -> NoReturn:
+        while True:
+            if self._bus.kubelet.value != kubelet:
+                raise _AttemptOverError("kubelet is restarting")
+            if made is None or socket_id(self.socket) != made:
+                raise _AttemptOverError("our socket was removed")
+            if self.service.streams.value.all_ended:
+                raise _AttemptOverError("kubelet ended the stream")
+            await self.recheck.wait()
+
+    async def _replaced_within(self, kubelet: KubeletStart, seconds: float) -> bool:
+        """Pause, but not for a moment longer once there is a new kubelet."""
+        end = time.monotonic() + seconds
+        while self._bus.kubelet.value == kubelet:
+            if not await self.recheck.wait(end - time.monotonic()):
+                return False
+        return True
+
+    def _down(self, reason: str) -> None:
+        problem = f"not registered: {reason}"
+        if problem != self.problem:
+            self._log.warning("not registered with kubelet", reason=reason)
+        self.registered, self.problem = False, problem
+        self.tried.set()

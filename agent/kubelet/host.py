@@ -1,0 +1,89 @@
+"""The plugin host: one endpoint for each resource on offer, and the watch on kubelet's socket."""
+
+import asyncio
+import time
+from pathlib import Path
+
+from agent.core.bus import Topic, subscribe
+from agent.core.offering import Roster
+from agent.core.offers import Offer
+from agent.core.topics import Bus, KubeletStart
+from agent.core.watch import NAMES_CHANGE, watch_directory
+from agent.kubelet.endpoint import KUBELET_SOCKET, Endpoint
+from agent.kubelet.service import DevicePluginService
+from agent.kubelet.sockets import socket_id
+from agent.telemetry.metrics import Metrics
+
+# Lets the empty list of a resource that has gone reach kubelet before its stream ends.
+FAREWELL_SECONDS = 0.2
+
+
+class PluginHost:
+    def __init__(self, directory: Path, roster: Roster, bus: Bus, metrics: Metrics) -> None:
+        self._endpoints: dict[str, Endpoint] = {}
+        self._directory = directory
+        self._roster = roster
+        self._bus = bus
+        self._metrics = metrics
+        self._served: Topic[frozenset[str]] = Topic(frozenset())
+        self._find_kubelet()
+
+    async def run(self) -> None:
+        changed = subscribe(self._bus.offers)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(watch_directory(self._directory, self._on_change, NAMES_CHANGE))
+                while await changed.wait():
+                    for resource, offer in self._bus.offers.value.items():
+                        if resource not in self._endpoints:
+                            endpoint = self._endpoints[resource] = self._endpoint(offer)
+                            serving = tasks.create_task(self._serve_while_offered(endpoint))
+                            serving.add_done_callback(lambda _: changed.set())
+                    self._served.publish(frozenset(self._endpoints))
+        finally:
+            self._endpoints.clear()
+
+    async def settle(self) -> None:
+        """Wait until each resource on offer has registered, or has failed to."""
+        async for served in self._served:
+            if served.issuperset(self._bus.offers.value):
+                break
+        for endpoint in list(self._endpoints.values()):
+            await endpoint.tried.wait()
+
+    def registration(self, resource: str) -> tuple[bool, str]:
+        """Say whether the resource is registered, and what keeps its list from kubelet."""
+        if endpoint := self._endpoints.get(resource):
+            return endpoint.registered, endpoint.problem or endpoint.service.problem
+        return False, "not registered yet"
+
+    def _endpoint(self, offer: Offer) -> Endpoint:
+        service = DevicePluginService(offer, self._roster, self._bus, self._metrics)
+        return Endpoint(service, offer.plugin, self._directory, self._bus, self._metrics)
+
+    async def _serve_while_offered(self, endpoint: Endpoint) -> None:
+        resource = endpoint.service.resource
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(endpoint.run())
+            async for offers in self._bus.offers:
+                if resource not in offers or offers[resource].plugin != endpoint.plugin:
+                    break
+            await asyncio.sleep(FAREWELL_SECONDS)
+            running.cancel()
+        del self._endpoints[resource]
+
+    def _on_change(self, name: str | None) -> None:
+        if name in (None, KUBELET_SOCKET):
+            self._find_kubelet()
+        for endpoint in self._endpoints.values():
+            if name in (None, endpoint.socket.name):
+                endpoint.recheck.set()
+
+    def _find_kubelet(self) -> None:
+        found = socket_id(self._directory / KUBELET_SOCKET)
+        known = self._bus.kubelet.value
+        if found is None:
+            self._bus.kubelet.publish(None)
+        elif known is None or known.socket_id != found:
+            age = max(time.time() - found[1] / 1e9, 0)
+            self._bus.kubelet.publish(KubeletStart(found, time.monotonic() - age))

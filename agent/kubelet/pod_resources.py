@@ -1,0 +1,65 @@
+"""Asks kubelet which pods it runs and which IDs they hold. It gives names but no UIDs."""
+
+import asyncio
+from pathlib import Path
+
+from grpclib.client import Channel, UnaryUnaryMethod
+from msgspec import Struct
+
+from agent.core.errors import AgentError
+from agent.kubelet.api import v1
+from agent.kubelet.codec import BytesCodec
+from agent.kubelet.sockets import CALL_FAILURES, explain_failure
+
+LIST_SECONDS = 5
+
+PodName = tuple[str, str]
+"""Namespace and name."""
+
+
+class PodResourcesError(AgentError):
+    pass
+
+
+class PodListing(Struct, frozen=True):
+    pods: frozenset[PodName]
+    holders: dict[tuple[str, str], PodName]
+    """By resource and ID. What only an ordinary init container held is not listed."""
+
+
+class PodResources:
+    def __init__(self, socket: Path) -> None:
+        self._socket = socket
+        self._last = (b"", PodListing(frozenset(), {}))
+
+    async def list(self) -> PodListing:
+        try:
+            async with (
+                asyncio.timeout(LIST_SECONDS),
+                Channel(path=str(self._socket), codec=BytesCodec()) as channel,
+            ):
+                call = UnaryUnaryMethod(channel, "/v1.PodResourcesLister/List", bytes, bytes)
+                reply = await call(bytes(v1.ListPodResourcesRequest()))
+        except CALL_FAILURES as error:
+            raise PodResourcesError(
+                f"{self._socket} does not answer ({explain_failure(error)}); "
+                "if kubelet runs, correct kubelet.podResourcesSocket"
+            ) from error
+        if reply != self._last[0]:
+            self._last = (reply, await asyncio.to_thread(_decode, reply))
+        return self._last[1]
+
+
+def _decode(reply: bytes) -> PodListing:
+    try:
+        pods = v1.ListPodResourcesResponse().parse(reply).pod_resources
+        holders = {
+            (devices.resource_name, device_id): (pod.namespace, pod.name)
+            for pod in pods
+            for container in pod.containers
+            for devices in container.devices
+            for device_id in devices.device_ids
+        }
+    except Exception as error:  # betterproto has no error type of its own
+        raise PodResourcesError(f"kubelet's pod list is undecodable ({error!r})") from error
+    return PodListing(frozenset((pod.namespace, pod.name) for pod in pods), holders)
