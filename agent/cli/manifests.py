@@ -9,6 +9,7 @@ from agent.cluster.kinds import Json
 from agent.cluster.manifests import Needs, render, render_webhooks
 from agent.cluster.settings import WebhookServerSettings
 from agent.config import Config, load_config
+from agent.controllers.operator import manifests as operator
 from agent.core.errors import AgentError
 
 
@@ -23,6 +24,8 @@ def run(arguments: argparse.Namespace) -> int:
 def collect_needs(config: Config) -> Needs:
     """What the controllers that this configuration enables need from the cluster."""
     needs = Needs()
+    if config.controllers.operator.enabled:
+        needs += operator.needs(config.controllers.operator)
     return needs
 
 

@@ -4,9 +4,41 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from agent.core.settings import Section
+from agent.core.settings import Section, SettingError
 
 
 class OperatorSettings(Section, frozen=True):
     enabled: Annotated[bool, Meta(description="Run Intel's device-plugin operator.")] = False
-    namespace: Annotated[str, Meta(description="Where the DaemonSets go.")] = "kube-system"
+    namespace: Annotated[
+        str,
+        Meta(
+            description="Where the DaemonSets and the Lease are. When replacing Intel's, use its.",
+            pattern="^[a-z0-9]([-a-z0-9]*[a-z0-9])?$",
+            max_length=63,
+        ),
+    ] = "kube-system"
+    kinds: Annotated[
+        tuple[str, ...],
+        Meta(description="The kinds to serve, of dlb dsa fpga gpu iaa npu qat sgx. Empty: all."),
+    ] = ()
+    image_tags: Annotated[
+        dict[str, str],
+        Meta(description="By kind, the tag for objects that name no image, like {gpu: 0.35.0}."),
+    ] = {}
+    image_pull_secret: Annotated[
+        str | None, Meta(description="A Secret in that namespace for pulling the plugins' images.")
+    ] = None
+
+    def __post_init__(self) -> None:
+        if not self.kinds and not self.image_tags:
+            return
+        # Imported here so that a node without the operator does not pay for it at start.
+        from agent.controllers.operator.catalog import KINDS
+        from agent.controllers.operator.images import parse_version
+
+        for key, names in (("kinds", self.kinds), ("imageTags", self.image_tags)):
+            if unknown := [name for name in names if name not in KINDS]:
+                raise SettingError(key, f"{unknown[0]!r} is not a kind; use {', '.join(KINDS)}")
+        for name, tag in self.image_tags.items():
+            if parse_version(tag) is None:
+                raise SettingError("imageTags", f"{tag!r} for {name} is not a version like 0.36.0")

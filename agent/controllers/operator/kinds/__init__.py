@@ -1,0 +1,1 @@
+"""Intel's kinds, as its operator 0.36 deploys them. A ninth is a module and a line in `catalog`."""

@@ -1,0 +1,61 @@
+"""The defaulting and validating webhooks, at the paths that Intel's operator uses. Pure."""
+
+import msgspec
+
+from agent.cluster.admission import Request, Verdict
+from agent.cluster.kinds import Json
+from agent.cluster.records import Record
+from agent.controllers.operator.daemon_set import ignored_flags
+from agent.controllers.operator.model import AnyKind, InvalidSpecError
+
+
+class _Object(Record, frozen=True):
+    spec: Json | None = None
+
+
+_decode = msgspec.json.Decoder(_Object | None).decode
+
+
+def mutate_path(kind: AnyKind) -> str:
+    return f"/mutate-deviceplugin-intel-com-v1-{kind.name}deviceplugin"
+
+
+def validate_path(kind: AnyKind) -> str:
+    return f"/validate-deviceplugin-intel-com-v1-{kind.name}deviceplugin"
+
+
+def mutate(kind: AnyKind, request: Request) -> Verdict:
+    try:
+        new: _Object | None = _decode(request.object)
+    except msgspec.ValidationError as error:
+        return _unreadable(kind, error)
+    if new is None:
+        return Verdict()
+    if new.spec is None:
+        return Verdict(patch=[{"op": "add", "path": "/spec", "value": kind.defaults({})}])
+    defaults = kind.defaults(new.spec).items()
+    return Verdict(patch=[{"op": "add", "path": f"/spec/{k}", "value": v} for k, v in defaults])
+
+
+def validate(kind: AnyKind, request: Request) -> Verdict:
+    try:
+        new: _Object | None = _decode(request.object)
+        old: _Object | None = _decode(request.old_object)
+    except msgspec.ValidationError as error:
+        return _unreadable(kind, error)
+    # An invalid object from before the webhook must still be able to lose its finalizers.
+    if new is None or (old and _defaulted(kind, old) == _defaulted(kind, new)):
+        return Verdict()
+    try:
+        return Verdict(warnings=ignored_flags(kind, kind.read(new.spec or {})))
+    except InvalidSpecError as error:
+        return Verdict(refusal=str(error))
+
+
+def _defaulted(kind: AnyKind, wish: _Object) -> Json:
+    spec = wish.spec or {}
+    return spec | kind.defaults(spec)
+
+
+def _unreadable(kind: AnyKind, error: Exception) -> Verdict:
+    return Verdict(refusal=f"this is not a {kind.api.name}: {error}")
