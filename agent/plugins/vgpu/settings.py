@@ -1,11 +1,71 @@
 """The `plugins.vgpu` section."""
 
+import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from msgspec import Meta
 
-from agent.core.settings import ResourceName, Section
+from agent.core.settings import Duration, ResourceName, Section, SettingError
+
+MAX_SPLIT = 65536  # about as many IDs as fit into the one message that kubelet accepts
+
+
+class PciAddress(str):
+    """A PCI address as sysfs writes it. NVML's longer, upper-case form is read too."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", text.lower())
+        if not match:
+            raise ValueError(f'{text!r} is not a PCI address; write one like "0000:1a:00.0"')
+        return cls(f"{int(match[1] or '0', 16):04x}:{match[2]}")
+
+
+class Override(Section, frozen=True):
+    uuid: Annotated[str | None, Meta(description="Selects one GPU: `GPU-…`.")] = None
+    pci_address: Annotated[PciAddress | None, Meta(description="Selects one GPU by slot.")] = None
+    model: Annotated[
+        str | None, Meta(description="Selects GPUs by name, in any case; `*` is a wildcard.")
+    ] = None
+    resource_name: Annotated[
+        ResourceName | None, Meta(description="Serve these GPUs under another name.")
+    ] = None
+    split_count: Annotated[
+        Annotated[int, Meta(ge=1, le=MAX_SPLIT)] | None, Meta(description="Slices per GPU.")
+    ] = None
+    memory_scaling: Annotated[
+        Annotated[float, Meta(gt=0)] | None, Meta(description="Above 1 overcommits memory.")
+    ] = None
+    core_scaling: Annotated[
+        Annotated[float, Meta(gt=0)] | None, Meta(description="Above 1 overcommits cores.")
+    ] = None
+    hidden: Annotated[bool | None, Meta(description="Keep these GPUs from Kubernetes.")] = None
+
+    def __post_init__(self) -> None:
+        if sum(map(bool, (self.uuid, self.pci_address, self.model))) != 1:
+            raise SettingError(
+                "uuid", "an override needs exactly one of uuid, pciAddress and model"
+            )
+
+
+class HealthSettings(Section, frozen=True):
+    ignored_xids: Annotated[
+        tuple[int, ...], Meta(description="XIDs that are an application's fault; only counted.")
+    ] = (13, 31, 43, 45, 68, 109)
+    grave_xids: Annotated[
+        tuple[int, ...], Meta(description="XIDs that last until a reset, a reboot or `uncordon`.")
+    ] = (48, 64, 74, 79, 95, 119, 120)
+    quiet_period: Annotated[
+        Duration, Meta(description="Any other XID passes after this long without a new one.")
+    ] = Duration(60)
+    probe_interval: Annotated[
+        Duration, Meta(description="How often each GPU is probed and its metrics are read.")
+    ] = Duration(10)
+
+    def __post_init__(self) -> None:
+        if self.probe_interval <= 0:
+            raise SettingError("probeInterval", "must be above 0; write a duration like 10s")
 
 
 class VgpuSettings(Section, frozen=True):
@@ -13,12 +73,36 @@ class VgpuSettings(Section, frozen=True):
     resource_name: Annotated[ResourceName, Meta(description="The name that pods request.")] = (
         ResourceName("nvidia.com/gpu")
     )
-    split_count: Annotated[int, Meta(ge=1, description="Slices per GPU.")] = 1
+    split_count: Annotated[int, Meta(ge=1, le=MAX_SPLIT, description="Slices per GPU.")] = 1
     memory_scaling: Annotated[float, Meta(gt=0, description="Above 1 overcommits memory.")] = 1.0
     core_scaling: Annotated[float, Meta(gt=0, description="Above 1 overcommits cores.")] = 1.0
-    policy: Annotated[Literal["spread", "pack"], Meta(description="Where slices go.")] = "spread"
-    legacy_preferred: Annotated[bool, Meta(description="Remap slices in Allocate.")] = False
+    policy: Annotated[
+        Literal["spread", "pack"], Meta(description="Use the emptiest GPUs, or the fullest.")
+    ] = "spread"
+    legacy_preferred: Annotated[
+        bool, Meta(description="Treat kubelet's IDs as tickets and pick the slices in Allocate.")
+    ] = False
     device_list_strategy: Annotated[
         Literal["envvar", "volume-mounts", "cdi"], Meta(description="How a GPU is passed in.")
     ] = "envvar"
-    limit_library: Annotated[Path | None, Meta(description="Host path of libvgpu.so.")] = None
+    pass_device_specs: Annotated[
+        bool, Meta(description="Also name the `/dev/nvidia*` nodes to the container runtime.")
+    ] = False
+    fail_requests_greater_than_one: Annotated[
+        bool, Meta(description="Refuse a container that asks for several slices of split GPUs.")
+    ] = False
+    limit_library: Annotated[
+        Path | None, Meta(description="Host path of libvgpu.so. Unset: time-sharing, no limits.")
+    ] = None
+    overrides: Annotated[
+        tuple[Override, ...],
+        Meta(
+            description="Settings for some GPUs. A UUID beats a PCI address, which beats a model."
+        ),
+    ] = ()
+    health: HealthSettings = HealthSettings()
+
+    @property
+    def resource_names(self) -> set[str]:
+        renamed = (override.resource_name for override in self.overrides)
+        return {self.resource_name, *filter(None, renamed)}

@@ -1,0 +1,130 @@
+"""Answers kubelet's two calls from memory. Nothing here waits, so each call is one atomic step."""
+
+import os
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from msgspec.structs import replace
+
+from agent.core.devices import Answer
+from agent.core.errors import AllocationError
+from agent.core.offers import Health
+from agent.core.topics import Bus
+from agent.plugins.vgpu.answers import Share, build_answer
+from agent.plugins.vgpu.fleet import Fleet
+from agent.plugins.vgpu.hardware import Gpu
+from agent.plugins.vgpu.host import Host
+from agent.plugins.vgpu.placement import Links, Placement
+from agent.plugins.vgpu.remapping import Table
+from agent.plugins.vgpu.settings import VgpuSettings
+from agent.plugins.vgpu.slicing import Cut, Terms, cut_gpu, gpu_named_by, unfit
+from agent.plugins.vgpu.stakes import record_of
+
+
+class Allocator:
+    def __init__(self, settings: VgpuSettings, bus: Bus, fleet: Fleet) -> None:
+        self.cuts: dict[str, Cut] = {}
+        """By UUID, in PCI order. They outlast a cordon, for the IDs that it has just withdrawn."""
+        self._settings = settings
+        self._bus = bus
+        self._fleet = fleet
+        self._gpus: Mapping[str, Gpu] = {}
+        self._links: Links = {}
+        self._placements: dict[str, Placement] = {}
+        self._table = Table()
+
+    def follow_fleet(self) -> None:
+        """Cut anew only the GPUs that changed: whoever compares inventories knows the old IDs."""
+        gpus, links = self._fleet.gpus, self._fleet.links
+        if not gpus or (gpus == self._gpus and links is self._links):
+            return
+        self.cuts = {
+            gpu.uuid: self.cuts[gpu.uuid]
+            if gpu == self._gpus.get(gpu.uuid)
+            else cut_gpu(gpu, self._settings)
+            for gpu in sorted(gpus.values(), key=lambda gpu: gpu.pci_address)
+        }
+        self._gpus, self._links, self._placements = dict(gpus), links, {}
+
+    def placement(self, resource: str) -> Placement:
+        if resource not in self._placements:
+            cuts = [cut for cut in self.cuts.values() if cut.resource == resource and cut.ids]
+            self._placements[resource] = Placement(cuts, self._links, self._settings.policy)
+        return self._placements[resource]
+
+    def allocate(self, resource: str, ids: Sequence[str], host: Host) -> Answer:
+        if not ids:
+            raise AllocationError(f"no slice of {resource} was asked for")
+        if host.limits_problem:
+            raise AllocationError(f"no GPU is served without its limits: {host.limits_problem}")
+        ids = list(dict.fromkeys(ids))
+        remapped = self._remap(resource, ids) if self._settings.legacy_preferred else {}
+        slices = Counter(map(gpu_named_by, remapped.values() or ids))
+        shares = [self._share(resource, uuid, count, ids) for uuid, count in slices.items()]
+        serial = os.urandom(8).hex()
+        answer = build_answer(
+            resource, shares, self._settings, host.files, serial=serial, slice_by_ticket=remapped
+        )
+        self._table.book(remapped, serial, time.monotonic())
+        return answer
+
+    def surplus_tickets(self) -> set[str]:
+        """In legacy mode, the IDs that must not be offered because no slice is left for them."""
+        if not self._settings.legacy_preferred:
+            return set()
+        self._table.rebuild(self._bus.holdings.value, time.monotonic())
+        resources = {cut.resource for cut in self.cuts.values()}
+        return {i for name in resources for i in self._table.surplus(self._usable(name))}
+
+    def _cut(self, uuid: str) -> Cut:
+        if uuid not in self.cuts:
+            found = ", ".join(self.cuts) or "none"
+            raise AllocationError(f"{uuid!r} is not a GPU of this node (found: {found})")
+        return self.cuts[uuid]
+
+    def _share(self, resource: str, uuid: str, slices: int, ids: Sequence[str]) -> Share:
+        cut = self._cut(uuid)
+        terms = cut.terms if cut.terms.remapped else self._terms(resource, cut, slices, ids)
+        problem = self._fleet.ailment(uuid) if self._fleet.is_broken(uuid) else ""
+        if problem := problem or unfit(cut.gpu, terms):
+            raise AllocationError(f"GPU {uuid} cannot be used: {problem}")
+        return Share(cut.gpu, terms, slices)
+
+    def _terms(self, resource: str, cut: Cut, slices: int, ids: Sequence[str]) -> Terms:
+        """An ID from before a change of the split count is worth what it was worth then."""
+        uuid = cut.gpu.uuid
+        if uuid in ids:
+            return replace(cut.terms, split=1)
+        offer = self._bus.offers.value.get(resource)
+        for standing in offer.standings if offer else ():
+            if standing.device.name == uuid and standing.health is Health.DRAINING:
+                for record in map(record_of, standing.holdings):
+                    if record and uuid in record.gpus:
+                        return replace(cut.terms, split=max(slices, record.gpus[uuid].split))
+        return cut.terms if slices <= cut.terms.split else replace(cut.terms, split=slices)
+
+    def _remap(self, resource: str, tickets: Sequence[str]) -> dict[str, str]:
+        numa_nodes = {self._cut(gpu_named_by(ticket)).gpu.numa_node for ticket in tickets}
+        placement = self.placement(resource)
+        self._table.rebuild(self._bus.holdings.value, time.monotonic())
+        try:
+            return self._table.assign(tickets, self._usable(resource), placement, numa_nodes)
+        except AllocationError:
+            # Kubelet picked these tickets just before it heard of a cordon or a passing fault.
+            usable = self._usable(resource, if_need_be=True)
+            return self._table.assign(tickets, usable, placement, numa_nodes)
+
+    def _usable(self, resource: str, *, if_need_be: bool = False) -> list[Cut]:
+        offer = self._bus.offers.value.get(resource)
+        draining = {
+            standing.device.name
+            for standing in (offer.standings if offer else ())
+            if standing.health is Health.DRAINING and not (if_need_be and standing.cordoned)
+        }
+        ails = self._fleet.is_broken if if_need_be else self._fleet.ailment
+        return [
+            cut
+            for uuid, cut in self.cuts.items()
+            if cut.resource == resource and uuid not in draining and not ails(uuid)
+        ]

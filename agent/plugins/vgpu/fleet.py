@@ -1,0 +1,124 @@
+"""What is known of this node's GPUs since it booted: which there are, and what ails them."""
+
+import time
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+from agent.core.bus import Topic
+from agent.core.topics import Cordons
+from agent.plugins.vgpu.answers import PLUGIN
+from agent.plugins.vgpu.hardware import Gpu, GpuEvent, Reading
+from agent.plugins.vgpu.health import Fault, after_event, after_probe
+from agent.plugins.vgpu.placement import Links
+from agent.plugins.vgpu.settings import HealthSettings
+from agent.telemetry.metrics import Metrics
+
+
+class Memory(Struct, frozen=True):
+    """What outlasts a restart of the agent, but not a reboot."""
+
+    gpus: dict[str, Gpu] = {}
+    faults: dict[str, Fault] = {}
+
+
+class Fleet:
+    """Listens to the monitor, and calls `changed` when the inventory may have changed."""
+
+    def __init__(
+        self,
+        settings: HealthSettings,
+        cordons: Topic[Cordons],
+        metrics: Metrics,
+        changed: Callable[[], None],
+    ) -> None:
+        self.gpus: dict[str, Gpu] = {}
+        self.readings: dict[str, Reading] = {}
+        self.links: Links = {}
+        self.problem = ""
+        self._faults: dict[str, Fault] = {}
+        self._silent: dict[str, str] = {}
+        self._remembered: dict[str, Gpu] = {}
+        self._settings = settings
+        self._cordons = cordons
+        self._metrics = metrics
+        self._changed = changed
+
+    def memory(self) -> Memory:
+        return Memory(self._remembered | self.gpus, dict(self._faults))
+
+    def recall(self, memory: Memory) -> None:
+        """Remembered GPUs are listed once a scan has said whether they still answer."""
+        self._remembered = dict(memory.gpus)
+        self._faults = memory.faults | self._faults
+
+    def forget_gpus(self) -> None:
+        """The driver is being let go, and other GPUs may be there when it is back."""
+        self.gpus, self.readings, self._remembered, self._silent = {}, {}, {}, {}
+        self.problem = ""
+
+    def clear_uncordoned(self) -> None:
+        self._faults = {
+            uuid: fault
+            for uuid, fault in self._faults.items()
+            if fault.uncordons == self._uncordons(uuid)
+        }
+
+    def ailment(self, uuid: str) -> str:
+        """Say why the GPU is unhealthy, if it is."""
+        fault = self._faults.get(uuid)
+        return fault.explain(uuid, self._settings) if fault else self._silent.get(uuid, "")
+
+    def is_broken(self, uuid: str) -> bool:
+        """A GPU that is only waiting out its quiet period does work."""
+        return uuid in self._silent or (uuid in self._faults and self._faults[uuid].grave)
+
+    def on_probe(self, gpu: Gpu, reading: Reading) -> None:
+        uuid = gpu.uuid
+        self.gpus[uuid], self.readings[uuid] = gpu, reading
+        self._silent.pop(uuid, None)
+        fault, now, uncordons = (
+            self._faults.pop(uuid, None),
+            time.monotonic(),
+            self._uncordons(uuid),
+        )
+        if fault := after_probe(fault, reading, self._settings, now=now, uncordons=uncordons):
+            self._faults[uuid] = fault
+
+    def on_progress(self) -> None:
+        self._changed()
+
+    def on_scan(self, answered: set[str], errors: Mapping[str, str], problem: str) -> None:
+        self.gpus, self._remembered = self._remembered | self.gpus, {}
+        self.problem = problem
+        for uuid in self.gpus.keys() - answered:
+            self.readings.pop(uuid, None)
+            if uuid in errors:
+                self._silent[uuid] = f"does not answer ({errors[uuid]})"
+            else:
+                self._silent[uuid] = problem or "the driver no longer lists it"
+        self._changed()
+
+    def on_links(self, links: Links) -> None:
+        self.links = {**self.links, **links}
+        self._changed()
+
+    def on_event(self, event: GpuEvent) -> None:
+        uuid = event.uuid
+        before, now, uncordons = self._faults.get(uuid), time.monotonic(), self._uncordons(uuid)
+        fault = after_event(before, event, self._settings, now=now, uncordons=uncordons)
+        if fault and fault is not before:
+            self._faults[uuid] = fault
+            self._changed()
+        if event.kind == "xid":
+            self._metrics.counter(
+                "gpu_xid_errors_total", "XID events, ignored ones included.", ["gpu", "xid"]
+            ).labels(uuid, event.xid).inc()
+        else:
+            self._metrics.counter(
+                "gpu_ecc_errors_total", "ECC events, single_bit or double_bit.", ["gpu", "kind"]
+            ).labels(uuid, event.kind).inc()
+
+    def _uncordons(self, uuid: str) -> int:
+        counts = self._cordons.value.uncordons
+        return counts.get(uuid, 0) + counts.get(PLUGIN, 0)

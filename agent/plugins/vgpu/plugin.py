@@ -1,0 +1,244 @@
+"""The vGPU plugin: a few thin loops that keep one inventory current."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import structlog
+from prometheus_client.metrics_core import Metric
+
+from agent.core.bus import Topic, Wakeup, subscribe
+from agent.core.devices import Answer, Holding, Inventory, Stake
+from agent.core.offers import owns
+from agent.core.settings import Paths
+from agent.core.store import Store, StoreError
+from agent.core.threads import Lane
+from agent.core.topics import Bus
+from agent.core.watch import watch_directory
+from agent.plugins.vgpu import predecessor, usage
+from agent.plugins.vgpu.allocator import Allocator
+from agent.plugins.vgpu.answers import PLUGIN, HostFiles
+from agent.plugins.vgpu.fleet import Fleet, Memory
+from agent.plugins.vgpu.hardware import Nvml
+from agent.plugins.vgpu.host import Host, prepare_host
+from agent.plugins.vgpu.inventory import advice, device_of
+from agent.plugins.vgpu.monitor import Monitor
+from agent.plugins.vgpu.nvml import SystemNvml
+from agent.plugins.vgpu.processes import Owner, owner_of
+from agent.plugins.vgpu.settings import VgpuSettings
+from agent.plugins.vgpu.slicing import node_labels
+from agent.plugins.vgpu.stakes import stakes_of
+from agent.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+FILE_SECONDS = 5.0
+CHORES_DELAY_SECONDS = 0.02  # kubelet hears of a change before the disk and the log do
+STANDBY_POLL_SECONDS = 0.2  # a plugin that is killed leaves its socket, so inotify says nothing
+
+
+class VgpuPlugin:
+    name = PLUGIN
+
+    def __init__(
+        self,
+        settings: VgpuSettings,
+        paths: Paths,
+        bus: Bus,
+        metrics: Metrics,
+        nvml: Nvml | None = None,
+    ) -> None:
+        self._settings, self._paths, self._bus, self._metrics = settings, paths, bus, metrics
+        self._interval = settings.health.probe_interval
+        self._fleet = Fleet(settings.health, bus.cordons, metrics, self._fleet_changed)
+        self._allocator = Allocator(settings, bus, self._fleet)
+        self._monitor = Monitor(
+            nvml or SystemNvml(), self._fleet, metrics, paths.sysfs, self._interval
+        )
+        self._store = Store(paths.runtime_dir / "vgpu.json", Memory)
+        self._files, self._proc = Lane("vgpu-files"), Lane("vgpu-proc")
+        self._host = Host(HostFiles(paths.dev))
+        self._owners: dict[int, Owner] = {}
+        self._predecessor = ""
+        self._cordon_note = ""
+        self._scanned = False
+        self._chores = Wakeup()
+        self._inventory = Inventory()
+        self._publish: Callable[[Inventory], None] = lambda _: None
+
+    def serves(self, resource: str) -> bool:
+        # Whatever we call the GPUs, pods that got them from the old plugin still occupy them.
+        return resource in self._settings.resource_names or resource in predecessor.RESOURCES
+
+    def stakes(self, holding: Holding) -> Sequence[Stake]:
+        return stakes_of(holding)
+
+    def fewer_ids(self, resource: str) -> str:
+        return "lower plugins.vgpu.splitCount"
+
+    def prefer(
+        self, resource: str, available: Sequence[str], must_include: Sequence[str], size: int
+    ) -> Sequence[str]:
+        return self._allocator.placement(resource).choose(available, must_include, size)
+
+    async def allocate(self, resource: str, ids: Sequence[str]) -> Answer:
+        return self._allocator.allocate(resource, ids, self._host)
+
+    async def run(self, publish: Callable[[Inventory], None]) -> None:
+        self._publish, self._scanned = publish, False
+        saved = await self._store.load() or Memory()
+        self._fleet.recall(saved)
+        self._fleet.clear_uncordoned()
+        await self._prepare_host()
+        self._predecessor = predecessor.find_predecessor(self._paths.device_plugin_dir, "")
+        with self._metrics.collecting(self._gauges):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._drive())
+                group.create_task(self._follow_bus())
+                group.create_task(self._keep_host_prepared(group))
+                group.create_task(self._follow_predecessor(group))
+                group.create_task(self._do_chores(saved))
+
+    def _fleet_changed(self) -> None:
+        self._scanned = True
+        self._allocator.follow_fleet()
+        self._refresh()
+
+    def _refresh(self) -> None:
+        if not self._scanned:
+            return
+        cuts = list(self._allocator.cuts.values())
+        present = [cut for cut in cuts if cut.gpu.uuid in self._fleet.gpus]
+        surplus = self._allocator.surplus_tickets()
+        notes = [self._cordon_note, self._fleet.problem]
+        if self._predecessor:
+            notes.append(
+                f"another GPU plugin still answers on {self._predecessor}; "
+                "waiting, and taking over when it is gone"
+            )
+        self._inventory = Inventory(
+            devices=tuple(
+                device_of(
+                    cut, self._fleet.ailment(cut.gpu.uuid) or self._host.limits_problem, surplus
+                )
+                for cut in present
+            ),
+            notes=(*filter(None, notes), *advice(self._settings, present, self._host)),
+            labels=node_labels(cuts),
+            standby=bool(self._predecessor),
+        )
+        self._publish(self._inventory)
+        self._chores.set()
+
+    async def _drive(self) -> NoReturn:
+        """Keep NVML open, except while the whole plugin is cordoned."""
+        while True:
+            if not self._is_cordoned():
+                self._cordon_note = ""
+                async with asyncio.TaskGroup() as group:
+                    monitor = group.create_task(self._monitor.run())
+                    await self._until(self._is_cordoned)
+                    monitor.cancel()
+            self._fleet.forget_gpus()
+            async with asyncio.TaskGroup() as group:
+                closing = group.create_task(self._report_closing())
+                await self._until(lambda: not self._is_cordoned())
+                closing.cancel()
+
+    async def _report_closing(self) -> None:
+        self._cordon_note = "cordoned: waiting for NVML's last calls to return"
+        self._fleet_changed()
+        await self._monitor.closed()
+        self._cordon_note = "cordoned: NVML is shut down until `device-agent uncordon vgpu`"
+        self._refresh()
+
+    def _is_cordoned(self) -> bool:
+        return PLUGIN in self._bus.cordons.value.names
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        changed = subscribe(self._bus.cordons)
+        while not condition():
+            await changed.wait()
+
+    async def _follow_bus(self) -> None:
+        topics: list[Topic[Any]] = [self._bus.cordons]
+        if self._settings.legacy_preferred:
+            topics += [self._bus.holdings, self._bus.offers]
+        changed = subscribe(*topics)
+        while await changed.wait():
+            self._fleet.clear_uncordoned()
+            self._refresh()
+
+    async def _prepare_host(self) -> None:
+        mounted = {m.host_path for held in self._bus.holdings.value for m in held.answer.mounts}
+        prepare = partial(prepare_host, self._settings, self._paths, mounted)
+        try:
+            self._host = await self._files.call(prepare, deadline=FILE_SECONDS)
+        except TimeoutError:
+            if self._settings.limit_library:
+                problem = "the file system of limitLibrary or of stateDir does not answer"
+                self._host = Host(self._host.files, problem)
+
+    async def _keep_host_prepared(self, group: asyncio.TaskGroup) -> None:
+        changed = Wakeup()
+        if library := self._settings.limit_library:
+            group.create_task(watch_directory(library.parent, lambda _: changed.set()))
+        while True:
+            await changed.wait(self._interval)
+            before = self._host
+            await self._prepare_host()
+            if self._host != before:
+                self._refresh()
+
+    async def _follow_predecessor(self, group: asyncio.TaskGroup) -> None:
+        directory, changed = self._paths.device_plugin_dir, Wakeup()
+
+        def on_change(name: str | None) -> None:
+            if name is None or name in predecessor.SOCKETS:
+                changed.set()
+
+        group.create_task(watch_directory(directory, on_change))
+        woken = False
+        while True:
+            # A socket appears a moment before it listens, so each change gets a second look.
+            soon = woken or self._predecessor
+            woken = await changed.wait(STANDBY_POLL_SECONDS if soon else self._interval)
+            found = predecessor.find_predecessor(directory, self._predecessor)
+            if found != self._predecessor:
+                self._predecessor = found
+                self._refresh()
+
+    async def _do_chores(self, saved: Memory) -> None:
+        """Save what a restart must not forget, and name the processes on the GPUs."""
+        complaint = ""
+        while await self._chores.wait():
+            await asyncio.sleep(CHORES_DELAY_SECONDS)
+            if (memory := self._fleet.memory()) != saved:
+                try:
+                    await self._store.save(memory)
+                    saved, complaint = memory, ""
+                except StoreError as error:
+                    if str(error) != complaint:
+                        log.warning("gpu faults would not outlast a restart", error=str(error))
+                    complaint = str(error)
+            await self._name_processes()
+
+    async def _name_processes(self) -> None:
+        pids = {pid for reading in self._fleet.readings.values() for pid in reading.process_bytes}
+        self._owners = {pid: owner for pid, owner in self._owners.items() if pid in pids}
+        if new := pids - self._owners.keys():
+            with contextlib.suppress(TimeoutError):
+                self._owners |= await self._proc.call(
+                    lambda: {pid: owner_of(self._paths.proc, pid) for pid in new},
+                    deadline=FILE_SECONDS,
+                )
+
+    def _gauges(self) -> Iterator[Metric]:
+        fleet, holdings = self._fleet, self._bus.holdings.value
+        cuts = {uuid: cut for uuid, cut in self._allocator.cuts.items() if uuid in fleet.gpus}
+        ours = [held for held in holdings if self.serves(held.resource) or owns(self, held)]
+        yield from usage.gpu_gauges(list(cuts.values()), fleet.readings)
+        yield from usage.holder_gauges(cuts, ours)
+        yield usage.process_gauge(fleet.readings, self._owners, holdings)

@@ -1,0 +1,311 @@
+/* A stand-in libnvidia-ml.so.1 whose GPUs are described by files, so that a test can change them
+ * under a running agent. nvml.py writes those files, in the directory that STAND_IN_NVML names:
+ *
+ *   state    one "key value" line per fact, replaced by rename. Keys are "driver" (a number that
+ *            changes at each load; 0 is none), "count", "<gpu>.<fact>", and "fail.<call>" or
+ *            "<gpu>.fail.<call>" with an NVML error code, or -1 to hang until that is taken back.
+ *   events   appended lines of "<gpu> <type> <data>". A set hears those that follow its creation.
+ *   open     locked, shared, by each process that has NVML initialised.
+ */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <limits.h>
+#include <poll.h>
+#include <pthread.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/inotify.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum { HANG = -1, OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED };
+enum { INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT, VERSION_MISMATCH = 18, UNKNOWN = 999 };
+enum { MAX_GPUS = 64, NO_GPU = -1, RECOVERY_ACTION_FIELD = 230 };
+
+#ifndef VERSION
+#define VERSION 1
+#endif
+
+typedef unsigned long long u64;
+typedef const char *Handle; /* points into `handles` */
+typedef struct { char legacy[16]; unsigned numbers[5]; char bus_id[32]; } Pci;
+typedef struct { unsigned pid; u64 bytes; unsigned instances[2]; } Process;
+typedef struct { unsigned id, scope; long long times[2]; int type, result; u64 value; } Field;
+typedef struct { Handle gpu; u64 type, data; unsigned instances[2]; } Event;
+typedef struct { u64 masks[MAX_GPUS]; FILE *log; int changes; } EventSet;
+
+static const char handles[MAX_GPUS];
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static int sessions, open_lock = -1;
+static long long driver_at_init;
+static char *state;
+static struct stat state_file;
+
+static const char *in_directory(char *path, const char *name) {
+    snprintf(path, PATH_MAX, "%s/%s", getenv("STAND_IN_NVML") ?: "/nonexistent", name);
+    return path;
+}
+
+/* Each version of the file has a modification time of its own; nvml.py sees to that. */
+static void refresh_state(void) {
+    char path[PATH_MAX];
+    struct stat now = {0};
+    stat(in_directory(path, "state"), &now);
+    if (now.st_ino == state_file.st_ino && !memcmp(&now.st_mtim, &state_file.st_mtim, sizeof now.st_mtim))
+        return;
+    free(state);
+    state = NULL;
+    state_file = now;
+    FILE *file = fopen(path, "re");
+    if (!file) return;
+    size_t size = 0;
+    if (getdelim(&state, &size, 0, file) < 0) state[0] = 0;
+    fclose(file);
+}
+
+__attribute__((destructor)) static void unload(void) {
+    pthread_mutex_lock(&mutex);
+    free(state);
+    state = NULL;
+    state_file = (struct stat){0};
+    pthread_mutex_unlock(&mutex);
+}
+
+static int lookup(char *out, size_t size, const char *format, va_list arguments) {
+    char key[96], line_start[100];
+    vsnprintf(key, sizeof key, format, arguments);
+    int skip = snprintf(line_start, sizeof line_start, "\n%s ", key);
+    pthread_mutex_lock(&mutex);
+    refresh_state();
+    const char *line = state ? strstr(state, line_start) : NULL;
+    if (line) snprintf(out, size, "%.*s", (int)strcspn(line + skip, "\n"), line + skip);
+    pthread_mutex_unlock(&mutex);
+    return line ? OK : NOT_SUPPORTED;
+}
+
+static int text(char *out, size_t size, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int result = lookup(out, size, format, arguments);
+    va_end(arguments);
+    return result;
+}
+
+static long long number(long long absent, const char *format, ...) {
+    char value[32];
+    va_list arguments;
+    va_start(arguments, format);
+    int result = lookup(value, sizeof value, format, arguments);
+    va_end(arguments);
+    return result == OK ? atoll(value) : absent;
+}
+
+static int planned_failure(int gpu, const char *call) {
+    for (;;) {
+        int code = number(OK, "fail.%s", call);
+        if (!code && gpu != NO_GPU) code = number(OK, "%d.fail.%s", gpu, call) ?: number(OK, "%d.fail.*", gpu);
+        if (code != HANG) return code;
+        usleep(20000);
+    }
+}
+
+static int refusal(int gpu, const char *call) {
+    if (!sessions) return UNINITIALIZED;
+    if (number(0, "driver") != driver_at_init) return DRIVER_NOT_LOADED;
+    if (gpu != NO_GPU && (gpu < 0 || gpu >= number(0, "count"))) return INVALID_ARGUMENT;
+    return planned_failure(gpu, call);
+}
+
+#define ENTER(index) \
+    int gpu = (index), refused = refusal(gpu, __func__); \
+    if (refused) return refused
+#define ENTER_GPU ENTER(handle - handles)
+
+static int unsigned_fact(unsigned *out, int gpu, const char *fact) {
+    long long value = number(-1, "%d.%s", gpu, fact);
+    *out = value;
+    return value < 0 ? NOT_SUPPORTED : OK;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+    int result = planned_failure(NO_GPU, __func__);
+    long long driver = number(0, "driver");
+    if (result || !driver) return result ?: DRIVER_NOT_LOADED;
+    if (number(1, "version") != VERSION) return VERSION_MISMATCH;
+    pthread_mutex_lock(&mutex);
+    if (!sessions++) {
+        char path[PATH_MAX];
+        driver_at_init = driver;
+        open_lock = open(in_directory(path, "open"), O_RDONLY | O_CLOEXEC);
+        flock(open_lock, LOCK_SH);
+    }
+    pthread_mutex_unlock(&mutex);
+    return OK;
+}
+
+int nvmlShutdown(void) {
+    pthread_mutex_lock(&mutex);
+    int result = sessions ? OK : UNINITIALIZED;
+    if (sessions && !--sessions) close(open_lock);
+    pthread_mutex_unlock(&mutex);
+    return result;
+}
+
+const char *nvmlErrorString(int code) { return "Unknown Error"; }
+
+int nvmlDeviceGetCount_v2(unsigned *count) {
+    ENTER(NO_GPU);
+    *count = number(0, "count");
+    return OK;
+}
+
+int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
+    ENTER(index);
+    *handle = handles + gpu;
+    return OK;
+}
+
+int nvmlDeviceGetUUID(Handle handle, char *out, unsigned size) {
+    ENTER_GPU;
+    return text(out, size, "%d.uuid", gpu);
+}
+
+int nvmlDeviceGetName(Handle handle, char *out, unsigned size) {
+    ENTER_GPU;
+    return text(out, size, "%d.model", gpu);
+}
+
+int nvmlDeviceGetPciInfo_v3(Handle handle, Pci *pci) {
+    ENTER_GPU;
+    return text(pci->bus_id, sizeof pci->bus_id, "%d.bus_id", gpu);
+}
+
+int nvmlDeviceGetMemoryInfo(Handle handle, u64 total_free_used[3]) {
+    ENTER_GPU;
+    total_free_used[0] = number(0, "%d.memory", gpu);
+    total_free_used[2] = number(0, "%d.memory_used", gpu);
+    total_free_used[1] = total_free_used[0] - total_free_used[2];
+    return OK;
+}
+
+int nvmlDeviceGetMinorNumber(Handle handle, unsigned *minor) {
+    ENTER_GPU;
+    return unsigned_fact(minor, gpu, "minor");
+}
+
+int nvmlDeviceGetMigMode(Handle handle, unsigned *current, unsigned *pending) {
+    ENTER_GPU;
+    return unsigned_fact(current, gpu, "mig") ?: unsigned_fact(pending, gpu, "mig");
+}
+
+int nvmlDeviceGetUtilizationRates(Handle handle, unsigned *rates) {
+    ENTER_GPU;
+    return unsigned_fact(rates, gpu, "utilization");
+}
+
+int nvmlDeviceGetTemperature(Handle handle, unsigned sensor, unsigned *celsius) {
+    ENTER_GPU;
+    return unsigned_fact(celsius, gpu, "temperature");
+}
+
+int nvmlDeviceGetPowerUsage(Handle handle, unsigned *milliwatts) {
+    ENTER_GPU;
+    return unsigned_fact(milliwatts, gpu, "power_milliwatts");
+}
+
+int nvmlDeviceGetFieldValues(Handle handle, int count, Field *fields) {
+    ENTER_GPU;
+    for (Field *field = fields; field < fields + count; field++) {
+        long long action = number(-1, "%d.recovery_action", gpu);
+        field->result = field->id == RECOVERY_ACTION_FIELD && action >= 0 ? OK : NOT_SUPPORTED;
+        field->value = action;
+    }
+    return OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned *count, Process *processes) {
+    ENTER_GPU;
+    unsigned room = *count;
+    *count = number(0, "%d.processes", gpu);
+    if (*count > room) return INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++)
+        processes[i] = (Process){number(0, "%d.pid.%u", gpu, i), number(0, "%d.bytes.%u", gpu, i)};
+    return OK;
+}
+
+int nvmlDeviceGetTopologyCommonAncestor(Handle handle, Handle other, unsigned *level) {
+    ENTER_GPU;
+    char fact[32];
+    snprintf(fact, sizeof fact, "ancestor.%d", (int)(other - handles));
+    return unsigned_fact(level, gpu, fact);
+}
+
+int nvmlDeviceGetNvLinkState(Handle handle, unsigned link, unsigned *active) {
+    ENTER_GPU;
+    *active = 1;
+    return number(-1, "%d.nvlink.%u", gpu, link) < 0 ? NOT_SUPPORTED : OK;
+}
+
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle handle, unsigned link, Pci *pci) {
+    ENTER_GPU;
+    return text(pci->bus_id, sizeof pci->bus_id, "%lld.bus_id", number(-1, "%d.nvlink.%u", gpu, link));
+}
+
+int nvmlDeviceGetSupportedEventTypes(Handle handle, u64 *types) {
+    ENTER_GPU;
+    *types = number(0, "%d.event_types", gpu);
+    return OK;
+}
+
+int nvmlDeviceRegisterEvents(Handle handle, u64 types, EventSet *set) {
+    ENTER_GPU;
+    if (types & ~number(0, "%d.event_types", gpu)) return NOT_SUPPORTED;
+    set->masks[gpu] |= types;
+    return OK;
+}
+
+int nvmlEventSetCreate(EventSet **out) {
+    ENTER(NO_GPU);
+    char path[PATH_MAX];
+    FILE *log = fopen(in_directory(path, "events"), "re");
+    if (!log) return UNKNOWN;
+    fseek(log, 0, SEEK_END);
+    *out = calloc(1, sizeof **out);
+    (*out)->log = log;
+    (*out)->changes = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
+    inotify_add_watch((*out)->changes, in_directory(path, "."), IN_CLOSE_WRITE | IN_MOVED_TO);
+    return OK;
+}
+
+int nvmlEventSetFree(EventSet *set) {
+    fclose(set->log);
+    close(set->changes);
+    free(set);
+    return OK;
+}
+
+static int next_event(EventSet *set, Event *event) {
+    char line[96];
+    unsigned gpu;
+    clearerr(set->log);
+    while (fgets(line, sizeof line, set->log)) {
+        if (sscanf(line, "%u %llu %llu", &gpu, &event->type, &event->data) != 3) continue;
+        event->gpu = handles + gpu;
+        /* An event from beyond the last GPU stands for one that NVML cannot name. */
+        if (gpu >= number(0, "count") || set->masks[gpu] & event->type) return OK;
+    }
+    return TIMEOUT;
+}
+
+/* Like the real one, this may time out early: here, whenever the state changes. */
+int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned milliseconds) {
+    ENTER(NO_GPU);
+    if (next_event(set, event) == OK) return OK;
+    char changes[4096];
+    poll(&(struct pollfd){set->changes, POLLIN, 0}, 1, milliseconds);
+    while (read(set->changes, changes, sizeof changes) > 0) {}
+    return next_event(set, event);
+}
