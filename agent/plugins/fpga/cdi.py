@@ -9,6 +9,7 @@ import agent
 from agent.core.devices import Answer
 from agent.core.files import write_atomically
 from agent.core.settings import Paths
+from agent.plugins.fpga.names import HOOK_MODULE
 from agent.plugins.fpga.sysfs import DRIVERS
 
 KIND = "intel.cdi.k8s.io/fpga"
@@ -46,7 +47,7 @@ def _hook(card: str, paths: Paths, bitstream_dir: Path) -> dict[str, object]:
         "hookName": "createRuntime",
         "path": sys.executable,
         "args": [
-            *(sys.executable, "-S", "-P", "-m", "agent.plugins.fpga.hook"),
+            *(sys.executable, "-S", "-P", "-m", HOOK_MODULE),
             f"--card={card}",
             f"--sysfs={paths.sysfs}",
             f"--dev={paths.dev}",

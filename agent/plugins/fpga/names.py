@@ -14,6 +14,8 @@ PREFIX = f"{DOMAIN}/"
 AF_PREFIX = f"{PREFIX}af-"
 REGION_PREFIX = f"{PREFIX}region-"
 
+HOOK_MODULE = "agent.plugins.fpga.hook"
+
 REGION_VARIABLE = "FPGA_REGION"
 AFU_VARIABLE = "FPGA_AFU"
 _PAIR_VARIABLE = re.compile(rf"({REGION_VARIABLE}|{AFU_VARIABLE})_([0-9]{{1,9}})")
