@@ -9,6 +9,7 @@ from agent.cluster.kinds import Json
 from agent.cluster.manifests import Needs, render, render_webhooks
 from agent.cluster.settings import WebhookServerSettings
 from agent.config import Config, load_config
+from agent.controllers.fpga_webhook import manifests as fpga_webhook
 from agent.controllers.operator import manifests as operator
 from agent.core.errors import AgentError
 
@@ -26,6 +27,7 @@ def collect_needs(config: Config) -> Needs:
     needs = Needs()
     if config.controllers.operator.enabled:
         needs += operator.needs(config.controllers.operator)
+    needs += fpga_webhook.needs(config.controllers.fpga_webhook)
     return needs
 
 

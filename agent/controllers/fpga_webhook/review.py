@@ -1,0 +1,31 @@
+"""Answers one admission request from the mappings in memory. Pure."""
+
+import msgspec
+
+from agent.cluster.admission import Request, Resource
+from agent.cluster.kinds import Json
+from agent.controllers.fpga_webhook.claims import RefusalError
+from agent.controllers.fpga_webhook.mappings import Mappings
+from agent.controllers.fpga_webhook.patcher import patch_pod
+from agent.controllers.fpga_webhook.pod import Pod
+
+_PODS = Resource(group="", version="v1", resource="pods")
+_decode_pod = msgspec.json.Decoder(Pod).decode
+
+
+def review(request: Request, mappings: Mappings, *, waiting_for: str = "") -> list[Json]:
+    """Return the patch or raise `RefusalError`. `waiting_for` is what `mappings` still lacks."""
+    if request.resource != _PODS:
+        raise RefusalError("not_a_pod", "this webhook reviews v1 pods only; correct its rules")
+    # Resources and env cannot change in an update, so a patch or refusal could only do harm.
+    if not request.has_object or request.operation == "UPDATE":
+        return []
+    try:
+        pod = _decode_pod(request.object)
+    except (ValueError, RecursionError) as error:
+        raise RefusalError("bad_object", f"the object is not a pod: {error}") from None
+    if waiting_for and any(pod.fpga_containers()):
+        raise RefusalError(
+            "not_ready", f"the FPGA webhook is not ready, retry; it waits for {waiting_for}"
+        )
+    return patch_pod(pod, mappings.catalogue(pod.namespace or request.namespace))
