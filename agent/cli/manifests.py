@@ -10,6 +10,7 @@ from agent.cluster.manifests import Needs, render, render_webhooks
 from agent.cluster.settings import WebhookServerSettings
 from agent.config import Config, load_config
 from agent.controllers.fpga_webhook import manifests as fpga_webhook
+from agent.controllers.node_report import manifests as node_report
 from agent.controllers.operator import manifests as operator
 from agent.core.errors import AgentError
 
@@ -25,9 +26,11 @@ def run(arguments: argparse.Namespace) -> int:
 def collect_needs(config: Config) -> Needs:
     """What the controllers that this configuration enables need from the cluster."""
     needs = Needs()
+    needs += node_report.needs(config.controllers.node_report)
     if config.controllers.operator.enabled:
         needs += operator.needs(config.controllers.operator)
-    needs += fpga_webhook.needs(config.controllers.fpga_webhook)
+    if config.controllers.fpga_webhook.enabled:
+        needs += fpga_webhook.needs(config.controllers.fpga_webhook)
     return needs
 
 

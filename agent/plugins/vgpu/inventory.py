@@ -6,7 +6,7 @@ from agent.core.devices import Device
 from agent.plugins.vgpu.answers import CDI_KIND
 from agent.plugins.vgpu.host import Host
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.plugins.vgpu.slicing import Cut, idle_overrides
+from agent.plugins.vgpu.slicing import HIDDEN, Cut, idle_overrides
 
 
 def device_of(cut: Cut, ailment: str, surplus: Set[str]) -> Device:
@@ -39,6 +39,9 @@ def advice(settings: VgpuSettings, cuts: Sequence[Cut], host: Host) -> Iterator[
             "slices only time-share: any container can take all of a GPU's memory; "
             "set plugins.vgpu.limitLibrary to limit them"
         )
+    for cut in cuts:
+        if cut.left_out and cut.left_out != HIDDEN:
+            yield f"{cut.gpu.uuid} is left out: {cut.left_out}"
     yield from idle_overrides(settings, [cut.gpu for cut in cuts])
     if deaf := [cut.gpu.uuid for cut in served if not cut.gpu.reports_events]:
         yield f"no XID events from {', '.join(deaf)}; only probes can find a fault there"

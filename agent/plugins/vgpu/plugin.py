@@ -93,6 +93,7 @@ class VgpuPlugin:
         self._fleet.clear_uncordoned()
         await self._prepare_host()
         self._predecessor = predecessor.find_predecessor(self._paths.device_plugin_dir, "")
+        self._refresh()
         with self._metrics.collecting(self._gauges):
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._drive())
@@ -107,7 +108,8 @@ class VgpuPlugin:
         self._refresh()
 
     def _refresh(self) -> None:
-        if not self._scanned:
+        # Standing by cannot wait for the driver: held IDs would be registered meanwhile.
+        if not (self._scanned or self._predecessor or self._inventory.standby):
             return
         cuts = list(self._allocator.cuts.values())
         present = [cut for cut in cuts if cut.gpu.uuid in self._fleet.gpus]
@@ -128,6 +130,7 @@ class VgpuPlugin:
             notes=(*filter(None, notes), *advice(self._settings, present, self._host)),
             labels=node_labels(cuts),
             standby=bool(self._predecessor),
+            pending=not self._scanned,
         )
         self._publish(self._inventory)
         self._chores.set()
@@ -211,8 +214,9 @@ class VgpuPlugin:
                 self._refresh()
 
     async def _do_chores(self, saved: Memory) -> None:
-        """Save what a restart must not forget, and name the processes on the GPUs."""
+        """Save what a restart must not forget, log what is new, and name the GPUs' processes."""
         complaint = ""
+        logged: Sequence[str] = ()
         while await self._chores.wait():
             await asyncio.sleep(CHORES_DELAY_SECONDS)
             if (memory := self._fleet.memory()) != saved:
@@ -223,6 +227,12 @@ class VgpuPlugin:
                     if str(error) != complaint:
                         log.warning("gpu faults would not outlast a restart", error=str(error))
                     complaint = str(error)
+            # Having no driver is nothing to worry about on a node that has no GPUs.
+            say = log.warning if self._fleet.gpus else log.info
+            for note in self._inventory.notes:
+                if note not in logged:
+                    say("gpu note", note=note)
+            logged = self._inventory.notes
             await self._name_processes()
 
     async def _name_processes(self) -> None:

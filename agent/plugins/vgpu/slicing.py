@@ -11,6 +11,8 @@ from msgspec import Struct
 from agent.plugins.vgpu.hardware import Gpu
 from agent.plugins.vgpu.settings import Override, VgpuSettings
 
+HIDDEN = "hidden by plugins.vgpu.overrides"
+
 _DASHED_ID = re.compile(r"(GPU-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-[0-9]+")
 
 
@@ -71,7 +73,7 @@ def cut_gpu(gpu: Gpu, settings: VgpuSettings) -> Cut:
         limited=settings.limit_library is not None,
         remapped=settings.legacy_preferred,
     )
-    left_out = "hidden by plugins.vgpu.overrides" if setting("hidden") else unfit(gpu, terms)
+    left_out = HIDDEN if setting("hidden") else unfit(gpu, terms)
     ids = () if left_out else slice_ids(gpu.uuid, terms.split)
     return Cut(gpu, str(setting("resource_name")), terms, ids, left_out)
 

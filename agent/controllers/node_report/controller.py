@@ -1,0 +1,156 @@
+"""Shows device health on the Node: Events, one condition, labels, and a prompt allocatable.
+
+Kubelet reports allocatable every 10 s. Until it does, the scheduler keeps sending pods for
+devices that are gone, and kubelet fails each of them for good. So we lower the number at once.
+Nothing is written unless it differs from what the Node says.
+"""
+
+import asyncio
+from datetime import UTC, datetime
+
+import msgspec
+
+from agent.cluster.client import Patch
+from agent.cluster.errors import ConflictError, NotFoundError
+from agent.cluster.informer import Informer
+from agent.cluster.kinds import NODES, Json
+from agent.cluster.queue import WorkQueue
+from agent.cluster.records import Node
+from agent.cluster.session import Cluster
+from agent.controllers.node_report import plan
+from agent.controllers.node_report.settings import NodeReportSettings
+from agent.core.bus import Wakeup, subscribe
+from agent.core.report import Report
+from agent.core.topics import Bus
+from agent.telemetry.metrics import Metrics
+
+# Bounds a fight with another writer of our labels, and is too short to let many pods through.
+WRITE_GAP_SECONDS = 0.1
+
+
+class NodeReport:
+    def __init__(
+        self, settings: NodeReportSettings, cluster: Cluster, bus: Bus, metrics: Metrics
+    ) -> None:
+        self._cluster = cluster
+        self._bus = bus
+        self._metrics = metrics
+        self._queue: WorkQueue | None = None
+        self._node: Node | None = None
+        self._announced: set[str] | None = None
+        self._plugin_by_resource: dict[str, str] = {}
+        self._plugin_by_label: dict[str, str] = {}
+
+    async def run(self) -> None:
+        queue = self._queue = WorkQueue("node_report", self._metrics)
+        changed = subscribe(self._bus.offers, self._bus.inventories)
+        async with self._cluster.own_node() as nodes, asyncio.TaskGroup() as group:
+            group.create_task(queue.run(self._reconcile, workers=1))
+            group.create_task(self._follow(nodes, changed))
+            while await changed.wait():
+                self._note_what_is_ours()
+                if node := self._node:
+                    self._announce(node)
+                    queue.add(node.metadata.name)
+
+    def report(self) -> Report:
+        if self._node is None:
+            return Report(summary="waiting for the Node")
+        errors = self._queue.errors.values() if self._queue else ()
+        return Report(
+            summary=f"reporting device health on Node {self._node.metadata.name}",
+            warnings=tuple(f"the Node is out of date: {error}" for error in errors),
+        )
+
+    async def _follow(self, nodes: Informer[Node], changed: Wakeup) -> None:
+        async for _ in nodes.changes():
+            self._node = next(iter(nodes.records.values()), None)
+            changed.set()
+
+    def _note_what_is_ours(self) -> None:
+        for resource, offer in self._bus.offers.value.items():
+            self._plugin_by_resource[resource] = offer.plugin
+        for plugin, inventory in self._bus.inventories.value.items():
+            self._plugin_by_label |= dict.fromkeys(inventory.labels, plugin)
+
+    def _announce(self, node: Node) -> None:
+        """Record an Event for each device that has turned unhealthy, or has recovered."""
+        if self._announced is None:
+            self._announced = plan.already_reported(node)
+        record = self._cluster.recorder.record
+        unhealthy = plan.unhealthy_devices(self._bus.offers.value)
+        for subject in sorted(unhealthy.keys() - self._announced):
+            message = f"{subject} is unhealthy: {unhealthy[subject]}"
+            record(NODES, node.metadata, "Warning", "DeviceUnhealthy", message)
+        # Only a device that is seen again has recovered; one that has gone has not.
+        well = {
+            plan.subject(plugin, device.name)
+            for plugin, inventory in self._bus.inventories.value.items()
+            for device in inventory.devices
+            if device.healthy
+        } - unhealthy.keys()
+        for subject in sorted(well & self._announced):
+            record(NODES, node.metadata, "Normal", "DeviceRecovered", f"{subject} is healthy again")
+        self._announced = (self._announced - well) | unhealthy.keys()
+
+    async def _reconcile(self, name: str) -> None:
+        gone = self._plugin_by_resource.keys() - self._bus.offers.value.keys()
+        try:
+            try:
+                await self._write(self._node)
+            except ConflictError:
+                # The informer lags, and waiting for it would let pods through.
+                await self._write(
+                    msgspec.convert(await self._cluster.client.get(NODES, name), Node)
+                )
+        except NotFoundError:
+            return  # the Node is deleted; the informer will tell of its successor
+        # A resource that we have given up is lowered once: another plugin may take it on.
+        for resource in gone - self._bus.offers.value.keys():
+            del self._plugin_by_resource[resource]
+
+    async def _write(self, node: Node | None) -> None:
+        if node is None or not (patch := self._patch(node)):
+            return
+        answer = await self._cluster.client.patch(
+            NODES, node.metadata.name, patch, subresource="status", style=Patch.STRATEGIC
+        )
+        if self._node is node:
+            self._node = msgspec.convert(answer, Node)
+        await asyncio.sleep(WRITE_GAP_SECONDS)
+
+    def _patch(self, node: Node) -> Json:
+        inventories, offers = self._bus.inventories.value, self._bus.offers.value
+        unsettled = {name for name, found in inventories.items() if found.standby or found.pending}
+        healthy = {
+            resource: 0
+            for resource, plugin in self._plugin_by_resource.items()
+            if plugin not in unsettled
+        }
+        healthy |= {resource: offer.healthy for resource, offer in offers.items()}
+        status = plan.allocatable_changes(node, healthy)
+
+        unhealthy = plan.unhealthy_devices(offers)
+        if unhealthy or not any(found.pending for found in inventories.values()):
+            now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+            status |= plan.condition_changes(node, unhealthy, now)
+
+        labels = {
+            key: value
+            for found in inventories.values()
+            if not found.standby
+            for key, value in found.labels.items()
+        }
+        # A starting kubelet fails the pods whose selector no longer matches. So a label goes only
+        # when we saw its plugin drop it, and not while that plugin's devices are held.
+        held = {o.plugin for o in offers.values() if any(s.holdings for s in o.standings)}
+        given_up = [
+            k for k, plugin in self._plugin_by_label.items() if plugin not in unsettled | held
+        ]
+        metadata = plan.label_changes(node, labels, given_up)
+
+        if not (status or metadata):
+            return {}
+        # Without the version, a stale Node could make us raise what kubelet has just lowered.
+        metadata["resourceVersion"] = node.metadata.resource_version
+        return {"metadata": metadata, "status": status}

@@ -1,0 +1,78 @@
+"""Decides what the Node should say about devices, and the patch that makes it so. Pure."""
+
+from collections.abc import Collection, Mapping
+
+from agent.cluster.kinds import Json
+from agent.cluster.records import Node
+from agent.core.offers import Offer
+from agent.core.quantity import parse_quantity
+
+CONDITION = "DevicesHealthy"
+OWN_LABELS = "device-agent/labels"
+"""The annotation that lists our labels, so that they can be taken back."""
+MAX_NAMED = 10  # the Node goes to every watcher in the cluster, so its message stays short
+
+
+def unhealthy_devices(offers: Mapping[str, Offer]) -> dict[str, str]:
+    """Return the reasons, by `<plugin> device <name>`. A device that drains is in good health."""
+    return {
+        subject(offer.plugin, standing.device.name): standing.reason
+        for offer in offers.values()
+        for standing in offer.standings
+        if not standing.device.healthy
+    }
+
+
+def subject(plugin: str, device: str) -> str:
+    return f"{plugin} device {device}"
+
+
+def already_reported(node: Node) -> set[str]:
+    """Name the devices that the Node's condition calls unhealthy."""
+    messages = [c.message for c in node.status.conditions if c.type == CONDITION]
+    lines = [line for message in messages for line in message.splitlines()]
+    return {line.partition(": ")[0] for line in lines if ": " in line}
+
+
+def own_labels(node: Node) -> set[str]:
+    return set(filter(None, node.metadata.annotations.get(OWN_LABELS, "").split(",")))
+
+
+def label_changes(node: Node, wanted: Mapping[str, str], given_up: Collection[str]) -> Json:
+    """Return the `metadata` of a patch, or nothing. Only labels that are `given_up` are removed."""
+    had = own_labels(node)
+    own = had.difference(given_up).union(wanted)
+    labels: Json = dict.fromkeys(had - own)
+    labels |= {
+        key: value for key, value in wanted.items() if node.metadata.labels.get(key) != value
+    }
+    if not labels and own == had:
+        return {}
+    return {"labels": labels, "annotations": {OWN_LABELS: ",".join(sorted(own)) or None}}
+
+
+def condition_changes(node: Node, unhealthy: Mapping[str, str], now: str) -> Json:
+    lines = [f"{name}: {' '.join(why.split())}" for name, why in sorted(unhealthy.items())]
+    if len(lines) > MAX_NAMED:
+        lines[MAX_NAMED:] = [f"and {len(lines) - MAX_NAMED} more"]
+    status, reason = ("False", "DeviceUnhealthy") if lines else ("True", "NoDeviceUnhealthy")
+    message = "\n".join(lines) or "no device is unhealthy"
+
+    old = next((c for c in node.status.conditions if c.type == CONDITION), None)
+    if old and (old.status, old.reason, old.message) == (status, reason, message):
+        return {}
+    new = {"type": CONDITION, "status": status, "reason": reason, "message": message}
+    new["lastHeartbeatTime"] = now
+    if not old or old.status != status:
+        new["lastTransitionTime"] = now
+    return {"conditions": [new]}
+
+
+def allocatable_changes(node: Node, healthy: Mapping[str, int]) -> Json:
+    """Only ever lower: more must wait until kubelet itself knows of the devices."""
+    lowered = {
+        resource: str(count)
+        for resource, count in healthy.items()
+        if count < parse_quantity(node.status.allocatable.get(resource, "0"))
+    }
+    return {"allocatable": lowered} if lowered else {}
