@@ -34,8 +34,6 @@ _MODE = {
 
 
 def needs(settings: FpgaWebhookSettings) -> Needs:
-    if not settings.enabled:
-        return Needs()
     return Needs(
         rules=(Rule(FUNCTIONS, WATCH), Rule(REGIONS, WATCH)),
         crds=(

@@ -14,6 +14,9 @@ PREFIX = f"{DOMAIN}/"
 AF_PREFIX = f"{PREFIX}af-"
 REGION_PREFIX = f"{PREFIX}region-"
 
+# Ours alone. Two modes share their resource names, so only a selector can tell such nodes apart.
+MODE_LABEL = "device-agent/fpga.mode"
+
 HOOK_MODULE = "agent.plugins.fpga.hook"
 
 REGION_VARIABLE = "FPGA_REGION"

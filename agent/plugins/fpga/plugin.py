@@ -16,7 +16,7 @@ from agent.core.store import StoreError
 from agent.core.threads import Lane
 from agent.core.topics import Bus
 from agent.plugins.fpga import cdi, modes, sysfs
-from agent.plugins.fpga.names import AF_PREFIX, REGION_PREFIX, Mode
+from agent.plugins.fpga.names import AF_PREFIX, MODE_LABEL, REGION_PREFIX, Mode
 from agent.plugins.fpga.override import ANNOTATION, ModeOverride
 from agent.plugins.fpga.settings import FpgaSettings
 from agent.telemetry.metrics import Metrics
@@ -144,7 +144,9 @@ class FpgaPlugin:
         if self._override.mode:
             notes.append(f"mode {self._mode} is set by the Node annotation {ANNOTATION}")
         return Inventory(
-            devices=tuple(modes.devices(cut.units, self._holdings())), notes=tuple(notes)
+            devices=tuple(modes.devices(cut.units, self._holdings())),
+            notes=tuple(notes),
+            labels={MODE_LABEL: self._mode} if cut.units else {},
         )
 
     def _holdings(self) -> list[Holding]:
