@@ -40,7 +40,7 @@ from agent.telemetry.systemd import Systemd
 
 if TYPE_CHECKING:
     from agent.cluster.session import Cluster
-    from agent.plugins.vgpu.driver import Nvml
+    from agent.plugins.vgpu.hardware import Nvml
 
 log = structlog.get_logger()
 
@@ -67,6 +67,8 @@ class App:
         self._systemd = Systemd()
         self._roster = Roster()
         self._host: PluginHost | None = None
+        self.ready = asyncio.Event()
+        """Set once every part has been started."""
         self.bus = Bus()
         self.metrics = Metrics()
         self.parts = Parts()
@@ -85,6 +87,7 @@ class App:
                     allocations = await self._serve_devices(config)
                     self._systemd.ready(self.overview.summary())
                     await self._serve_the_rest(config, allocations)
+                    self.ready.set()
                     await self._reload.wait()
                     self._systemd.reloading()
                     config = await self._reread(config)

@@ -16,6 +16,7 @@ from agent.core.backoff import Backoff
 from agent.core.bus import subscribe
 from agent.core.topics import Bus, KubeletStart
 from agent.kubelet.api import v1beta1
+from agent.kubelet.codec import BytesCodec
 from agent.kubelet.service import DevicePluginService, Streams
 from agent.kubelet.sockets import (
     CALL_FAILURES,
@@ -78,7 +79,10 @@ class Endpoint:
 
     async def _attempt(self, kubelet: KubeletStart) -> None:
         self.service.streams.publish(Streams())
-        async with serving(self.service, self.socket) as made, asyncio.TaskGroup() as tasks:
+        async with (
+            serving(self.service, self.socket, BytesCodec()) as made,
+            asyncio.TaskGroup() as tasks,
+        ):
             tasks.create_task(self._register())
             tasks.create_task(self._watch(kubelet, made))
 

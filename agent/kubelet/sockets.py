@@ -8,12 +8,11 @@ from typing import Any
 from weakref import WeakSet
 
 from grpclib.client import Channel
+from grpclib.encoding.base import CodecBase
 from grpclib.encoding.proto import ProtoCodec
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.protocol import H2Protocol
 from grpclib.server import Server
-
-from agent.kubelet.codec import BytesCodec
 
 CALL_FAILURES = (OSError, GRPCError, ProtocolError, StreamTerminatedError)
 """All the ways in which a call to kubelet fails. A timeout is an OSError."""
@@ -43,8 +42,8 @@ def connect(path: Path) -> Channel:
 class _ClosingServer(Server):
     """Also ends its connections on `close`. Kubelet would keep them, and believe in us."""
 
-    def __init__(self, service: Any) -> None:
-        super().__init__([service], codec=BytesCodec())
+    def __init__(self, service: Any, codec: CodecBase) -> None:
+        super().__init__([service], codec=codec)
         self._connections: WeakSet[H2Protocol] = WeakSet()
 
     def _protocol_factory(self) -> H2Protocol:
@@ -60,10 +59,10 @@ class _ClosingServer(Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(service: Any, path: Path) -> AsyncIterator[SocketId | None]:
+async def serving(service: Any, path: Path, codec: CodecBase) -> AsyncIterator[SocketId | None]:
     """Serve on a new socket, in place of any stale one, and leave nothing behind."""
     path.unlink(missing_ok=True)
-    server = _ClosingServer(service)
+    server = _ClosingServer(service, codec)
     await server.start(path=str(path))
     made = socket_id(path)
     try:

@@ -1,0 +1,113 @@
+"""What happens on the simulated node. Every figure is read from the simulated kubelet."""
+
+import asyncio
+import re
+import time
+from collections.abc import Callable
+
+from agent.core.errors import AgentError
+from agent.demo.kubelet import ADMISSION_WINDOW, Pod
+from agent.demo.node import DISK, GIB, GPU, SimulatedNode, gpus_of
+
+READING_SECONDS = 0.8
+XID_PAGE_RETIRED = 63  # a fault that passes by itself
+
+
+class Story:
+    def __init__(self, node: SimulatedNode, say: Callable[[str], None]) -> None:
+        self._node = node
+        self._kubelet = node.kubelet
+        self._say = say
+        self._chapters = 0
+
+    async def until_reboot(self) -> None:
+        await self._devices_appear()
+        await self._pods_get_them()
+        await self._disk_fills()
+        await self._gpu_fails_and_recovers()
+        await self._chapter("kubelet restarts, and forgets every plugin")
+        await self._kubelet.stop()
+        await self._start_kubelet()
+        await self._chapter("The node reboots: the agent starts first, then kubelet")
+        await self._kubelet.stop()
+
+    async def after_reboot(self) -> None:
+        await self._start_kubelet()
+        await self._chapter("Nobody lost anything")
+        for pod in self._kubelet.pods.values():
+            held = ", ".join(f"{len(ids)} {_short(resource)}" for resource, ids in pod.ids.items())
+            self._line(f"pod {pod.name} still holds {held}")
+
+    async def _devices_appear(self) -> None:
+        await self._chapter("Devices appear: 2 GPUs cut in 4, a 100 GiB volume group, an FPGA")
+        await self._kubelet.start()
+        await self._kubelet.until(lambda: len(self._kubelet.lists) == 3)
+        for resource in sorted(self._kubelet.lists):
+            self._show(resource)
+
+    async def _pods_get_them(self) -> None:
+        await self._chapter("Pods get them")
+        (fpga,) = self._kubelet.lists.keys() - {GPU, DISK}
+        self._show_pod(await self._node.run_pod("trainer", {GPU: 2, DISK: 30}))
+        self._show_pod(await self._node.run_pod("encoder", {GPU: 1, fpga: 1}))
+
+    async def _disk_fills(self) -> None:
+        await self._chapter("An administrator makes a 20 GiB volume")
+        await self._change(DISK, lambda: self._node.lvm.create_volume("backup", 20 * GIB))
+
+    async def _gpu_fails_and_recovers(self) -> None:
+        (uuid,) = gpus_of(self._kubelet.pods["encoder"])
+        await self._chapter(f"{_short(uuid)} reports XID {XID_PAGE_RETIRED}, a memory fault")
+        await self._change(GPU, lambda: self._node.nvml.raise_xid(uuid, XID_PAGE_RETIRED))
+        await self._chapter("It stays quiet, passes a probe and is offered again")
+        await self._kubelet.until(lambda: all(self._kubelet.lists[GPU].values()))
+        self._show(GPU)
+
+    async def _start_kubelet(self) -> None:
+        pods = len(self._kubelet.pods)
+        seconds = await self._kubelet.start()
+        if self._kubelet.failed:
+            raise AgentError(
+                f"kubelet failed {', '.join(self._kubelet.failed)}: their devices were not listed "
+                f"within {ADMISSION_WINDOW} s; run the demo again on a machine that is less busy"
+            )
+        self._line(
+            f"all held devices were listed after {seconds * 1000:.0f} ms, "
+            f"of the {ADMISSION_WINDOW * 1000:.0f} ms that kubelet allows"
+        )
+        self._line(f"{len(self._kubelet.pods)} of {pods} pods admitted again")
+
+    async def _change(self, resource: str, cause: Callable[[], None]) -> None:
+        before, began = self._kubelet.allocatable(resource), time.monotonic()
+        cause()
+        await self._kubelet.until(lambda: self._kubelet.allocatable(resource) != before)
+        self._show(resource, f", {(time.monotonic() - began) * 1000:.0f} ms later")
+
+    async def _chapter(self, title: str) -> None:
+        await asyncio.sleep(READING_SECONDS if self._chapters else 0)
+        self._chapters += 1
+        self._say(f"\n{self._chapters}. {title}")
+
+    def _show(self, resource: str, remark: str = "") -> None:
+        kubelet = self._kubelet
+        self._line(
+            f"kubelet sees {_short(resource)}: {kubelet.allocatable(resource)} of "
+            f"{len(kubelet.lists[resource])} healthy, {len(kubelet.free(resource))} free{remark}"
+        )
+
+    def _show_pod(self, pod: Pod) -> None:
+        for resource, answer in pod.answers.items():
+            given = [f"{name}={_short(value)}" for name, value in answer.envs.items()][:1]
+            given += [
+                f"device node {node.container_path.split('/')[-1]}" for node in answer.devices
+            ]
+            what = ", ".join(given) or "space is set aside for its volumes"
+            self._line(f"pod {pod.name} gets {len(pod.ids[resource])} {_short(resource)}: {what}")
+
+    def _line(self, text: str) -> None:
+        self._say(f"   {text}")
+
+
+def _short(text: str) -> str:
+    """Cut the tails off GPU UUIDs and FPGA function names."""
+    return re.sub(r"(GPU-\w{8})[-\w]+|(af-\w+\.\w+)\.[-\w]+", r"\1\2", text)
