@@ -9,6 +9,8 @@ from agent.cluster.kinds import Json
 from agent.cluster.manifests import Needs, render, render_webhooks
 from agent.cluster.settings import WebhookServerSettings
 from agent.config import Config, load_config
+from agent.controllers import node_annotations
+from agent.controllers.allocations import manifests as allocations
 from agent.controllers.fpga_webhook import manifests as fpga_webhook
 from agent.controllers.node_report import manifests as node_report
 from agent.controllers.operator import manifests as operator
@@ -25,7 +27,7 @@ def run(arguments: argparse.Namespace) -> int:
 
 def collect_needs(config: Config) -> Needs:
     """What the controllers that this configuration enables need from the cluster."""
-    needs = Needs()
+    needs = allocations.needs() + node_annotations.needs()
     needs += node_report.needs(config.controllers.node_report)
     if config.controllers.operator.enabled:
         needs += operator.needs(config.controllers.operator)

@@ -140,13 +140,16 @@ def _from_kubeconfigs(paths: list[Path], source: str) -> Credentials:
     if user.fields.get("auth-provider") or user.fields.get("password"):
         raise ValueError("give its user a client certificate, a token or an exec plugin")
     issued = _run_exec_plugin(user) if user.fields.get("exec") else _Issued()
+    token = (issued.token or user.file("tokenFile").decode() or user.text("token")).strip()
+    if not token.isprintable():
+        raise ValueError("its token is not one line of text")
     return Credentials(
         source=source,
         server=server if "://" in server else f"https://{server}",
         authority=cluster.pem("certificate-authority"),
         certificate=issued.client_certificate_data.encode() or user.pem("client-certificate"),
         key=issued.client_key_data.encode() or user.pem("client-key"),
-        token=(issued.token or user.file("tokenFile").decode() or user.text("token")).strip(),
+        token=token,
         server_name=cluster.text("tls-server-name") or None,
         proxy=cluster.text("proxy-url") or None,
         verify=cluster.fields.get("insecure-skip-tls-verify") is not True,

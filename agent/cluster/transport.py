@@ -9,6 +9,7 @@ import ssl
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import aiohttp
 from kubernetes_asyncio.client import ApiClient, Configuration
@@ -24,6 +25,7 @@ _NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
 class Transport:
     def __init__(self, credentials: Credentials) -> None:
         self._server = credentials.server
+        self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
         configuration = Configuration(host=credentials.server)
         configuration.verify_ssl = credentials.verify
         configuration.tls_server_name = credentials.server_name
@@ -58,11 +60,15 @@ class Transport:
                 _request_timeout=_NO_TIMEOUT,
             )
             async with response:
+                self._responses.add(response)
                 yield response
         except aiohttp.ClientError as error:
             raise UnavailableError(f"cannot reach {self._server}: {error}") from error
 
     async def close(self) -> None:
+        # Closing the pool alone would leave whoever reads a watch waiting for ever.
+        for response in list(self._responses):
+            response.close()
         await self._api.close()
 
 

@@ -1,8 +1,7 @@
 """The TLS server that all admission webhooks share.
 
 A controller lends it a `Reviewer` for a path. Reviewers run on the loop and answer from memory.
-Changed certificate files are used from the next connection on; a pair that does not load, as in
-the middle of a rotation, leaves the last good one in use.
+Without a certificate in the settings the server stays off; one that is not there yet is waited for.
 """
 
 import asyncio
@@ -13,7 +12,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from functools import partial
-from pathlib import Path
 
 import structlog
 
@@ -24,10 +22,10 @@ from agent.core.errors import AgentError
 from agent.core.report import Report
 from agent.core.threads import in_thread
 from agent.telemetry.metrics import Metrics
+from agent.telemetry.tls import CertificateError, ServingCertificate
 
 log = structlog.get_logger()
 
-# Reading two small files follows every kind of rotation, symbolic links included.
 RELOAD_SECONDS = 1.0
 EXPIRY_WARNING = timedelta(days=30)
 
@@ -39,8 +37,6 @@ class WebhookServer:
         self._settings = settings
         self._metrics = metrics
         self._reviewers: dict[str, Reviewer] = {}
-        self._context: ssl.SSLContext | None = None
-        self._loaded: tuple[bytes, bytes] | None = None
         self._expiry: datetime | None = None
         self._problem = ""
         self._reviews = metrics.counter(
@@ -64,7 +60,8 @@ class WebhookServer:
         if cert_file is None or key_file is None:
             await asyncio.Event().wait()
             return
-        while (context := await self._reload(cert_file, key_file)) is None:
+        certificate = ServingCertificate(cert_file, key_file)
+        while (context := await self._refresh(certificate)) is None:
             await asyncio.sleep(RELOAD_SECONDS)
         https = await in_thread(
             partial(importlib.import_module, "agent.cluster.https"), name="import"
@@ -74,7 +71,7 @@ class WebhookServer:
                 log.info("serving webhooks", port=self.port)
                 while True:
                     await asyncio.sleep(RELOAD_SECONDS)
-                    await self._reload(cert_file, key_file)
+                    await self._refresh(certificate)
         except OSError as error:
             raise AgentError(
                 f"cannot listen on {self._settings.listen}: {error.strerror}; "
@@ -101,36 +98,24 @@ class WebhookServer:
             details={"port": self.port, "paths": sorted(self._reviewers)},
         )
 
-    async def _reload(self, cert_file: Path, key_file: Path) -> ssl.SSLContext | None:
-        """The newest context that could be loaded."""
+    async def _refresh(self, certificate: ServingCertificate) -> ssl.SSLContext | None:
         try:
-            files = await in_thread(
-                lambda: (cert_file.read_bytes(), key_file.read_bytes()), name="tls"
-            )
-            if files != self._loaded:
-                self._context = await in_thread(partial(_load, cert_file, key_file), name="tls")
-                self._context.sni_callback = self._use_newest
-                self._loaded, self._expiry = files, x509.expiry(files[0])
-                self._metrics.gauge(
-                    "webhook_certificate_expiry_timestamp_seconds",
-                    "When the webhook server's certificate expires.",
-                ).set(self._expiry.timestamp() if self._expiry else float("nan"))
-                log.info("webhook certificate loaded", expires=str(self._expiry))
-            self._problem = ""
-        except OSError as error:
-            problem = (
-                f"cannot load {cert_file} with {key_file}: {error}; "
-                "`device-agent certificates` makes a matching pair"
-            )
+            context = await certificate.refresh()
+        except CertificateError as error:
+            problem = f"{error}; `device-agent certificates` makes a matching pair"
             if problem != self._problem:
                 log.warning("webhook certificate not loaded", error=problem)
             self._problem = problem
-        return self._context
-
-    def _use_newest(self, connection: ssl.SSLObject, _name: str | None, _first: object) -> None:
-        # OpenSSL calls this in every handshake, also when the client sends no server name.
-        if self._context:
-            connection.context = self._context
+            return None
+        self._problem = ""
+        if (expiry := x509.expiry(certificate.pem)) and expiry != self._expiry:
+            self._expiry = expiry
+            self._metrics.gauge(
+                "webhook_certificate_expiry_timestamp_seconds",
+                "When the webhook server's certificate expires.",
+            ).set(expiry.timestamp())
+            log.info("webhook certificate loaded", expires=str(expiry))
+        return context
 
     def _answer(self, path: str, body: bytes) -> tuple[int, bytes]:
         if path not in self._reviewers:
@@ -154,11 +139,3 @@ class WebhookServer:
         self._reviews.labels(path, outcome).inc()
         self._durations.labels(path).observe(time.perf_counter() - began)
         return 200, answer
-
-
-def _load(cert_file: Path, key_file: Path) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    # Without a password OpenSSL would ask the terminal for that of an encrypted key.
-    context.load_cert_chain(cert_file, key_file, password=b"")
-    return context
