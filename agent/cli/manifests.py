@@ -13,6 +13,7 @@ from agent.controllers import node_annotations
 from agent.controllers.allocations import manifests as allocations
 from agent.controllers.fpga_webhook import manifests as fpga_webhook
 from agent.controllers.node_report import manifests as node_report
+from agent.controllers.node_resource import manifests as node_resource
 from agent.controllers.operator import manifests as operator
 from agent.core.errors import AgentError
 
@@ -29,6 +30,8 @@ def collect_needs(config: Config) -> Needs:
     """What the controllers that this configuration enables need from the cluster."""
     needs = allocations.needs() + node_annotations.needs()
     needs += node_report.needs(config.controllers.node_report)
+    if config.controllers.node_resource.enabled:
+        needs += node_resource.needs(config.controllers.node_resource)
     if config.controllers.operator.enabled:
         needs += operator.needs(config.controllers.operator)
     if config.controllers.fpga_webhook.enabled:

@@ -1,1 +1,1 @@
-"""Idle CPU and memory, offered as batch and mid resources."""
+"""Offers idle CPU and memory as batch and mid resources, with the numbers of Koordinator."""

@@ -1,18 +1,68 @@
 """The `controllers.nodeResource` section."""
 
-from typing import Annotated, Any, Literal
+import re
+from pathlib import Path
+from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from agent.core.settings import Section
+from agent.controllers.node_resource.colocation import Colocation, selector_problem
+from agent.controllers.node_resource.names import enabled_plugins
+from agent.core.settings import Section, SettingError
+
+_OBJECT_NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
 
 
 class NodeResourceSettings(Section, frozen=True):
-    enabled: Annotated[bool, Meta(description="Offer idle CPU and memory.")] = False
-    scope: Annotated[Literal["node", "cluster"], Meta(description="Which Nodes.")] = "node"
-    source: Annotated[Literal["local", "nodeMetric"], Meta(description="Of usage.")] = "local"
-    plugins: Annotated[tuple[str, ...], Meta(description="As --noderesource-plugins.")] = ("*",)
-    colocation: Annotated[dict[str, Any] | None, Meta(description="Unset: read configMap.")] = None
-    config_map: Annotated[str, Meta(description="namespace/name.")] = (
-        "koordinator-system/slo-controller-config"
-    )
+    enabled: Annotated[
+        bool, Meta(description="Offer idle CPU and memory as batch and mid resources.")
+    ] = False
+    scope: Annotated[
+        Literal["node", "cluster"],
+        Meta(description="Serve this Node, or all Nodes from one elected agent."),
+    ] = "node"
+    source: Annotated[
+        Literal["local", "nodeMetric"],
+        Meta(description="Measure usage here, or read koordlet's NodeMetric objects."),
+    ] = "local"
+    plugins: Annotated[
+        tuple[str, ...], Meta(description="`Name`, `-Name` and `*`, as --noderesource-plugins.")
+    ] = ("*",)
+    colocation: Annotated[
+        Colocation | None,
+        Meta(description="Koordinator's colocation-config, inline. Unset: read `configMap`."),
+    ] = None
+    config_map: Annotated[
+        str, Meta(description="Koordinator's configuration, as namespace/name.")
+    ] = "koordinator-system/slo-controller-config"
+    protect_pods: Annotated[
+        bool, Meta(description="Never publish less of batch or mid than live pods request.")
+    ] = True
+    cap_pods: Annotated[
+        bool, Meta(description="With source `local`, hold pods to their batch and mid limits.")
+    ] = True
+    cgroup_root: Annotated[Path, Meta(description="As kubelet's `cgroupRoot`.")] = Path("/")
+    gpu_shared: Annotated[
+        bool,
+        Meta(description="Publish koordinator.sh/gpu.shared, as gate EnableSyncGPUSharedResource."),
+    ] = False
+
+    def __post_init__(self) -> None:
+        try:
+            enabled_plugins(self.plugins)
+        except ValueError as error:
+            raise SettingError("plugins", str(error)) from None
+        if (self.scope, self.source) == ("cluster", "local"):
+            raise SettingError(
+                "scope", "one agent cannot measure other nodes; set source: nodeMetric as well"
+            )
+        if not re.fullmatch(f"{_OBJECT_NAME}/{_OBJECT_NAME}", self.config_map):
+            raise SettingError(
+                "configMap", f"{self.config_map!r} is not namespace/name; write both, in lower case"
+            )
+        for index, entry in enumerate(self.colocation.node_configs if self.colocation else ()):
+            if problem := selector_problem(entry.node_selector):
+                raise SettingError(
+                    f"colocation.nodeConfigs[{index}].nodeSelector",
+                    f"{problem}, so the entry matches no node; correct it, or write {{}} for all",
+                )

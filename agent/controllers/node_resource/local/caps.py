@@ -1,0 +1,137 @@
+"""Keeps every pod that has batch or mid limits capped at them, and touches no other cgroup.
+
+A pod is seen before kubelet makes its cgroup, so a missing one is looked for often at first.
+Caps in force are checked again now and then, which brings one back when its cgroup is made anew.
+"""
+
+import asyncio
+import functools
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+
+import structlog
+
+from agent.cluster.cache import Cache
+from agent.cluster.records import Pod
+from agent.controllers.node_resource.local import limits
+from agent.controllers.node_resource.local.cgroups import CgroupError, Layout, detect
+from agent.controllers.node_resource.local.limits import SYSTEMCTL_SECONDS, Cap
+from agent.core.bus import Wakeup
+from agent.core.errors import describe
+from agent.core.threads import Lane
+
+log = structlog.get_logger()
+
+CHECK_SECONDS = 10
+# Kubelet makes the cgroup about a second before the first container can start in it.
+LOOK_SECONDS = 0.25
+DEADLINE_SECONDS = SYSTEMCTL_SECONDS + 5
+
+
+class Caps:
+    def __init__(self, sysfs: Path, cgroup_root: Path) -> None:
+        self.in_force: dict[str, Cap] = {}
+        """By `namespace/name`, as is `problems`."""
+        self.problems: dict[str, str] = {}
+        self._sysfs, self._cgroup_root = sysfs, cgroup_root
+        self._lane = Lane("pod-caps")
+        self._changed: set[str] = set()
+        self._look_until: dict[str, float] = {}
+        self._wakeup = Wakeup()
+
+    async def run(self, pods: Cache[Pod], cpu_ratio: Callable[[], float]) -> None:
+        with pods.subscribe(self._pod_changed):
+            check_at = time.monotonic() + CHECK_SECONDS
+            while True:
+                wait = LOOK_SECONDS if self._look_until else check_at - time.monotonic()
+                await self._wakeup.wait(wait)
+                now = time.monotonic()
+                self._look_until = {key: at for key, at in self._look_until.items() if at > now}
+                keys, self._changed = self._changed | self._look_until.keys(), set()
+                if now >= check_at:
+                    keys |= {*pods.records, *self.in_force, *self.problems}
+                    check_at = now + CHECK_SECONDS
+                await self.enforce(pods.records, keys, cpu_ratio())
+                # Pods change in bursts, and each round costs a thread.
+                await asyncio.sleep(LOOK_SECONDS / 5)
+
+    async def enforce(self, pods: Mapping[str, Pod], keys: Collection[str], ratio: float) -> None:
+        """Bring the pods with these keys in line. `pods` are all of the node's."""
+        wanted = self._wanted(pods, keys, ratio)
+        if not wanted:
+            return
+        try:
+            layout, found = await self._lane.call(
+                lambda: self._survey(wanted), deadline=DEADLINE_SECONDS
+            )
+        except (CgroupError, OSError) as error:
+            for key in wanted:
+                self._settle(key, None, f"is not capped: {describe(error)}")
+            return
+        for key, (pod, cap, remark) in wanted.items():
+            if key not in found:
+                # Normal just before a pod starts and just after it ends.
+                overdue = pod.status.phase == "Running" and not pod.metadata.deletion_timestamp
+                self._settle(key, None, "is not capped: it has no cgroup" if overdue else "")
+                continue
+            self._look_until.pop(key, None)
+            path, in_force = found[key]
+            try:
+                if not in_force:
+                    change = functools.partial(limits.apply, layout, path, cap)
+                    await self._lane.call(change, deadline=DEADLINE_SECONDS)
+                    log.info("pod capped", pod=key, millicores=cap.millicores, memory=cap.memory)
+            except (CgroupError, TimeoutError) as error:
+                self._settle(key, None, f"is not capped: {describe(error)}")
+            else:
+                self._settle(key, cap, remark)
+
+    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
+        if (pod := new or old) and limits.has_limits(pod):
+            self._changed.add(pod.metadata.key)
+            self._look_until[pod.metadata.key] = time.monotonic() + CHECK_SECONDS
+            self._wakeup.set()
+
+    def _wanted(
+        self, pods: Mapping[str, Pod], keys: Collection[str], ratio: float
+    ) -> dict[str, tuple[Pod, Cap, str]]:
+        owners = Counter(pod.kubelet_uid for pod in pods.values())
+        wanted = {}
+        for key in keys:
+            pod, cap, remark = pods.get(key), Cap(), ""
+            if pod and pod.metadata.annotations.mirror and owners[pod.kubelet_uid] > 1:
+                pod = None  # Its annotation names the cgroup of another pod.
+            if pod and not pod.ended and limits.has_limits(pod):
+                cap, unlimited = limits.cap_for(pod, ratio)
+                if unlimited:
+                    remark = f"is not fully capped: give {', '.join(unlimited)} limits too"
+            if pod and cap != Cap():
+                wanted[key] = (pod, cap, remark)
+            else:
+                self._look_until.pop(key, None)
+                self._settle(key, None, remark)
+        return wanted
+
+    def _survey(
+        self, wanted: Mapping[str, tuple[Pod, Cap, str]]
+    ) -> tuple[Layout, dict[str, tuple[str, bool]]]:
+        """For each pod whose cgroup exists: its path, and whether the cap is in force."""
+        layout = detect(self._sysfs, self._cgroup_root)
+        found = {}
+        for key, (pod, cap, _) in wanted.items():
+            if path := layout.of_pod(pod):
+                in_force = limits.is_in_force(layout, path, cap)
+                if in_force or limits.exists(layout, path):
+                    found[key] = (path, in_force)
+        return layout, found
+
+    def _settle(self, key: str, cap: Cap | None, problem: str) -> None:
+        self.in_force.pop(key, None)
+        if cap:
+            self.in_force[key] = cap
+        if self.problems.pop(key, "") != problem and problem:
+            log.warning("pod not capped", pod=key, reason=problem)
+        if problem:
+            self.problems[key] = problem

@@ -1,0 +1,40 @@
+"""What the controller reads and writes, and so the access that it needs."""
+
+from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, Kind
+from agent.cluster.manifests import ACCOUNT_NAMESPACE, WATCH, Needs, Rule, event_rule, lease_rules
+from agent.controllers.node_resource import names
+from agent.controllers.node_resource.objects import DEVICES, NODE_METRICS, TOPOLOGIES
+from agent.controllers.node_resource.settings import NodeResourceSettings
+
+LEASE = (ACCOUNT_NAMESPACE, "device-agent-node-resource")
+
+
+def watched_kinds(settings: NodeResourceSettings) -> list[Kind]:
+    """The kinds that the enabled plugins read, besides Nodes and pods."""
+    plugins = set(names.enabled_plugins(settings.plugins))
+    wanted = {
+        CONFIG_MAPS: settings.colocation is None
+        or plugins & {names.NORMALIZATION, names.AMPLIFICATION},
+        NODE_METRICS: settings.source == "nodeMetric" and plugins & {names.BATCH, names.MID},
+        DEVICES: plugins & {names.GPU, names.RDMA},
+        TOPOLOGIES: names.NORMALIZATION in plugins,
+    }
+    return [kind for kind, needed in wanted.items() if needed]
+
+
+def needs(settings: NodeResourceSettings) -> Needs:
+    """Koordinator's CRDs are not among them: they come with koordlet, which fills them."""
+    rules = [
+        Rule(NODES, (*WATCH, "patch")),
+        Rule(NODES, ("patch",), subresource="status"),
+        Rule(PODS, WATCH),
+    ]
+    namespace, _, name = settings.config_map.partition("/")
+    for kind in watched_kinds(settings):
+        if kind is CONFIG_MAPS:
+            rules += [Rule(kind, WATCH, namespace=namespace, names=(name,)), event_rule(namespace)]
+        else:
+            rules.append(Rule(kind, WATCH))
+    if settings.scope == "cluster":
+        rules += lease_rules(*LEASE)
+    return Needs(tuple(rules))

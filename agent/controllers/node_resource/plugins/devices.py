@@ -1,0 +1,44 @@
+"""GPUDeviceResource and RDMADeviceResource: the totals of koordlet's Device object."""
+
+from agent.controllers.node_resource.amounts import Number
+from agent.controllers.node_resource.model import Inputs, Offer, Sum, Term, known
+from agent.controllers.node_resource.names import (
+    GPU_CORE,
+    GPU_RESOURCES,
+    GPU_SHARED,
+    GPU_VENDOR_LABEL,
+    GPU_WHOLE,
+    RDMA_RESOURCE,
+)
+from agent.controllers.node_resource.objects import DeviceFacts
+
+# Koordinator counts a whole device as 100.
+WHOLE = 100
+
+
+def gpu(inputs: Inputs, earlier: Offer) -> Offer:
+    if not inputs.strategy.enable:
+        return Offer()
+    device: DeviceFacts = known(inputs.device)
+    if not device.gpus:
+        return Offer(resources=dict.fromkeys(GPU_RESOURCES, Sum(note="no healthy GPU is listed")))
+    totals = dict(device.gpu_totals)
+    if device.labels.get(GPU_VENDOR_LABEL, "") in ("", "nvidia"):
+        totals[GPU_WHOLE] = totals.get(GPU_CORE, 0)
+    if inputs.gpu_shared:
+        totals[GPU_SHARED] = WHOLE * device.gpus
+    sums = {name: _sum(value, device.gpus) for name, value in totals.items()}
+    return Offer(resources=sums, labels=device.labels)
+
+
+def rdma(inputs: Inputs, earlier: Offer) -> Offer:
+    if not inputs.strategy.enable:
+        return Offer()
+    device: DeviceFacts = known(inputs.device)
+    cards = device.rdma_cards
+    value = _sum(WHOLE * cards, cards) if cards else Sum(note="no healthy RDMA card is listed")
+    return Offer(resources={RDMA_RESOURCE: value})
+
+
+def _sum(value: Number, count: int) -> Sum:
+    return Sum((Term("devices", value, f"{count} healthy"),)).rounded()

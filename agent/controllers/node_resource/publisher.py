@@ -1,0 +1,177 @@
+"""Runs a pass over each node whose inputs changed or whose timer is due, and writes the result."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+import msgspec
+import structlog
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent.cluster.errors import ApiError, NotFoundError
+from agent.cluster.kinds import NODES
+from agent.cluster.queue import WorkQueue
+from agent.cluster.records import Node
+from agent.cluster.session import Cluster
+from agent.controllers.node_resource.calculation import Calculation, calculate
+from agent.controllers.node_resource.configuration import Configuration
+from agent.controllers.node_resource.explanation import Pass, timestamp
+from agent.controllers.node_resource.model import Inputs, Unknown
+from agent.controllers.node_resource.names import enabled_plugins
+from agent.controllers.node_resource.objects import NoUsage, Usage, node_facts
+from agent.controllers.node_resource.settings import NodeResourceSettings
+from agent.controllers.node_resource.world import World
+from agent.controllers.node_resource.writing import decide, patch_for
+from agent.telemetry.metrics import Metrics
+
+log = structlog.get_logger()
+
+# At 20 ms a write, 5,000 nodes are written within 15 s.
+WORKERS = 8
+# Both timers are due only once their time has been exceeded.
+TIMER_SLACK_SECONDS = 0.1
+
+
+class _StatusWrite(Struct, frozen=True):
+    clock: float
+    node_uid: str
+    resources: frozenset[str]
+
+
+class Publisher:
+    """Serves one term as leader. `measured` gives this node's usage, in place of NodeMetrics."""
+
+    def __init__(
+        self,
+        settings: NodeResourceSettings,
+        cluster: Cluster,
+        configuration: Configuration,
+        metrics: Metrics,
+        measured: Callable[[], Usage | NoUsage | Unknown] | None,
+    ) -> None:
+        self.passes: dict[str, Pass] = {}
+        self.queue = WorkQueue("node_resource", metrics)
+        self.world = World(
+            settings,
+            cluster,
+            configuration,
+            on_change=self.queue.add,
+            on_metric_deleted=self._forget_write,
+        )
+        self._cluster, self._measured = cluster, measured
+        self._plugins = enabled_plugins(settings.plugins)
+        self._written: dict[str, _StatusWrite] = {}
+        self._writes = metrics.counter(
+            "node_resource_writes_total",
+            "Writes to a Node, of its status or of its metadata alone.",
+            ["part", "outcome"],
+        )
+        self._runs = metrics.counter(
+            "node_resource_plugin_runs_total",
+            "Runs of a plugin of the calculation: succeeded, skipped or failed.",
+            ["plugin", "outcome"],
+        )
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self.world.run())
+            group.create_task(self.queue.run(self._reconcile, workers=WORKERS))
+
+    async def _reconcile(self, name: str) -> float | None:
+        node = self.world.nodes.get(name)
+        if node is None:
+            self.passes.pop(name, None)
+            self._forget_write(name)
+            return None
+        usage = self._measured() if self._measured else self.world.usage(name)
+        inputs = self.world.inputs(node, usage, time.time())
+        if inputs is None:
+            return None  # The world calls again when the obstacle has gone.
+        calculation = calculate(inputs, self._plugins)
+        self._count(calculation)
+        decision = decide(
+            node, calculation, inputs.strategy, self._since_write(inputs, calculation)
+        )
+        earlier = self.passes.get(name)
+        this = Pass(
+            at=inputs.now,
+            node=node,
+            strategy=inputs.strategy,
+            calculation=calculation,
+            decision=decision,
+            last_write=_last_write(earlier),
+        )
+        _log_news(earlier, this)
+        try:
+            self.passes[name] = await self._write(this) if decision.due else this
+        except NotFoundError:
+            return None
+        except ApiError as error:
+            self.passes[name] = replace(this, error=str(error))
+            raise
+        return self._next_pass(inputs, calculation)
+
+    async def _write(self, this: Pass) -> Pass:
+        node, offer, status = this.node, this.calculation.offer, this.decision.status
+        # Labels and annotations travel with the status, which saves a second write.
+        values = {name: each.value for name, each in offer.resources.items()} if status else {}
+        patch = patch_for(node, values, offer.labels, offer.annotations)
+        part = "status" if status else "metadata"
+        try:
+            answer = await self._cluster.client.patch(
+                NODES, node.name, patch, subresource="status" if status else ""
+            )
+        except ApiError:
+            self._writes.labels(part, "failed").inc()
+            raise
+        self._writes.labels(part, "succeeded").inc()
+        log.debug("node written", node=node.name, reason=status or this.decision.metadata)
+        if status:
+            self._written[node.name] = _StatusWrite(time.monotonic(), node.uid, frozenset(values))
+        stored = node_facts(msgspec.convert(answer, Node))
+        self.world.wrote(node, stored)
+        return replace(this, node=stored)
+
+    def _since_write(self, inputs: Inputs, calculation: Calculation) -> float | None:
+        """A write made while a plugin was skipped does not count for that plugin's resources."""
+        last = self._written.get(inputs.node.name)
+        offered = calculation.offer.resources.keys()
+        if last and offered and offered <= last.resources and last.node_uid == inputs.node.uid:
+            return time.monotonic() - last.clock
+        return None
+
+    def _forget_write(self, name: str) -> None:
+        self._written.pop(name, None)
+
+    def _next_pass(self, inputs: Inputs, calculation: Calculation) -> float:
+        """When the status is next due, or the usage grows too old, whichever is first."""
+        period = inputs.strategy.update_time_threshold_seconds
+        waits = [period - (self._since_write(inputs, calculation) or 0)]
+        if isinstance(inputs.usage, Usage):
+            expiry = inputs.usage.at + 60 * inputs.strategy.degrade_time_minutes
+            if expiry >= inputs.now:
+                waits.append(expiry - time.time())
+        return max(0, min(waits)) + TIMER_SLACK_SECONDS
+
+    def _count(self, calculation: Calculation) -> None:
+        outcomes = dict.fromkeys(calculation.skipped, "skipped")
+        outcomes |= dict.fromkeys(calculation.failed, "failed")
+        for plugin in self._plugins:
+            self._runs.labels(plugin, outcomes.get(plugin, "succeeded")).inc()
+
+
+def _last_write(earlier: Pass | None) -> str:
+    if earlier is None:
+        return ""
+    if earlier.decision.due and not earlier.error:
+        return f"{timestamp(earlier.at)}: {earlier.verdict}"
+    return earlier.last_write
+
+
+def _log_news(earlier: Pass | None, this: Pass) -> None:
+    for warning in this.warnings:
+        if earlier is None or warning not in earlier.warnings:
+            log.warning("node resource problem", node=this.node.name, reason=warning)
+    if this.degraded and not (earlier and earlier.degraded):
+        log.warning("batch and mid withdrawn", node=this.node.name, reason=this.degraded)

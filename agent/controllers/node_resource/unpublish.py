@@ -1,0 +1,106 @@
+"""Takes off the Nodes all that the enabled plugins publish, for when the agent is going away."""
+
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Mapping
+from typing import TypeVar
+
+import msgspec
+
+from agent.cluster.client import Client
+from agent.cluster.errors import ForbiddenError, NotFoundError
+from agent.cluster.informer import PAGE_SIZE
+from agent.cluster.kinds import NODES, PODS, Kind, field_equals
+from agent.cluster.records import Node, Pod
+from agent.controllers.node_resource import names
+from agent.controllers.node_resource.objects import DEVICES, NodeFacts, node_facts
+from agent.controllers.node_resource.plugins.batch import origin
+from agent.controllers.node_resource.pods import pod_facts
+from agent.controllers.node_resource.settings import NodeResourceSettings
+from agent.controllers.node_resource.writing import patch_for
+
+R = TypeVar("R")
+
+_RESOURCES = {
+    names.BATCH: names.BATCH_RESOURCES,
+    names.MID: names.MID_RESOURCES,
+    names.GPU: names.GPU_RESOURCES,
+    names.RDMA: (names.RDMA_RESOURCE,),
+}
+_ANNOTATIONS = {
+    names.NORMALIZATION: names.NORMALIZATION_ANNOTATION,
+    names.AMPLIFICATION: names.AMPLIFICATION_ANNOTATION,
+}
+
+
+class Removal(msgspec.Struct, frozen=True):
+    node: str
+    removed: tuple[str, ...]
+    """The resources, labels and annotations that are gone."""
+    kept: Mapping[str, int]
+    """The resources that live pods still request, lowered to exactly that."""
+
+
+async def unpublish(
+    client: Client, settings: NodeResourceSettings, node_name: str, *, force: bool = False
+) -> list[Removal]:
+    """Clear this Node or, with scope `cluster`, all. Nodes with nothing of ours are left out.
+
+    Stop the controller first, or it publishes again. `force` removes even what pods request, and
+    kubelet then fails those pods when it next starts. Raises `ApiError`; safe to repeat.
+    """
+    own = settings.scope == "node"
+    plugins = set(names.enabled_plugins(settings.plugins))
+    if not await _has_devices(client, field_equals("metadata.name", node_name) if own else ""):
+        plugins -= {names.GPU, names.RDMA}
+    floors: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    if settings.protect_pods and not force:
+        on_node = field_equals("spec.nodeName", node_name) if own else ""
+        async for pod in _list(client, PODS, Pod, on_node):
+            if (facts := pod_facts(pod)).live:
+                floors[facts.node].update(dict(facts.claims))
+    named = field_equals("metadata.name", node_name) if own else ""
+    nodes = [node_facts(node) async for node in _list(client, NODES, Node, named)]
+    removals = [await _clear(client, node, plugins, floors[node.name]) for node in nodes]
+    return [removal for removal in removals if removal.removed or removal.kept]
+
+
+async def _has_devices(client: Client, fields: str) -> bool:
+    """If we cannot list Devices, we never published from them: such resources are not ours."""
+    try:
+        async for _ in client.pages(
+            DEVICES, query={"fieldSelector": fields, "limit": str(PAGE_SIZE)}
+        ):
+            pass
+    except (ForbiddenError, NotFoundError):
+        return False
+    return True
+
+
+async def _list(client: Client, kind: Kind, record: type[R], fields: str) -> AsyncIterator[R]:
+    async for page in client.pages(kind, query={"fieldSelector": fields, "limit": str(PAGE_SIZE)}):
+        for raw in page.items or ():
+            yield msgspec.json.decode(raw, type=record)
+
+
+async def _clear(
+    client: Client, node: NodeFacts, plugins: set[str], floors: Mapping[str, int]
+) -> Removal:
+    owned = [name for plugin in plugins for name in _RESOURCES.get(plugin, ())]
+    values = {name: floors.get(name) or None for name in owned if name in node.published}
+    labels = {
+        name: None for name in names.GPU_LABELS if names.GPU in plugins and name in node.labels
+    }
+    annotations: dict[str, str | None] = {
+        name: None for plugin, name in _ANNOTATIONS.items() if plugin in plugins
+    }
+    if names.BATCH in plugins:
+        annotations[names.ORIGIN_ANNOTATION] = origin(node, {})
+    annotations = {k: text for k, text in annotations.items() if node.annotations.get(k) != text}
+    if values or labels or annotations:
+        patch = patch_for(node, values, labels, annotations)
+        try:
+            await client.patch(NODES, node.name, patch, subresource="status")
+        except NotFoundError:
+            return Removal(node.name, (), {})
+    kept = {name: value for name, value in values.items() if value}
+    return Removal(node.name, tuple(sorted({*values, *labels, *annotations} - kept.keys())), kept)
