@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.schema:
-        _print_json(json_schema(Config, title="device-agent configuration"))
+        _print_json(json_schema(Config))
         return 0
     settings = msgspec.to_builtins(load_config(arguments.config), enc_hook=str)
     if arguments.quiet:

@@ -12,8 +12,8 @@ from agent.core.settings_reader import unwrap
 Schema = dict[str, Any]
 
 
-def json_schema(section: type[Section], *, title: str) -> Schema:
-    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": title}
+def json_schema(section: type[Section]) -> Schema:
+    head = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "device-agent"}
     return head | _optional(_schema(inspect.type_info(section)))
 
 

@@ -1,8 +1,9 @@
 """Runs each part as a task. One that fails is logged, shown as down and started again."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
+from typing import Any
 
 import structlog
 
@@ -13,6 +14,8 @@ log = structlog.get_logger()
 
 STOP_SECONDS = 1.5  # of the 2 s within which SIGTERM ends the process
 STEADY_SECONDS = 1.0  # a part that fails at once, again and again, is never shown as up
+
+Run = Callable[[], Coroutine[Any, Any, None]]
 
 
 @dataclass
@@ -27,7 +30,7 @@ class Supervisor:
         self.states: dict[str, PartState] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
-    def start(self, name: str, run: Callable[[], Awaitable[None]]) -> None:
+    def start(self, name: str, run: Run) -> None:
         """Run a part until it is stopped. A part that returns has failed too."""
         if name in self._tasks:
             raise ValueError(f"{name} is already running")
@@ -50,14 +53,10 @@ class Supervisor:
         await self.stop(*reversed(self._tasks))
 
 
-async def _keep_running(name: str, run: Callable[[], Awaitable[None]], state: PartState) -> None:
+async def _keep_running(name: str, run: Run, state: PartState) -> None:
     backoff = Backoff(0.1, 15, calm=60)
     while True:
-        failure = await _run_once(run, state)
-        task = asyncio.current_task()
-        if task and task.cancelling():
-            log.warning("part failed while stopping", part=name, error=describe(failure))
-            return
+        failure = await _run_once(name, run, state)
         delay, error = backoff.next(), describe(failure)
         if error != state.error:
             trace = None if _is_understood(failure) else failure
@@ -68,18 +67,22 @@ async def _keep_running(name: str, run: Callable[[], Awaitable[None]], state: Pa
         await asyncio.sleep(delay)
 
 
-async def _run_once(run: Callable[[], Awaitable[None]], state: PartState) -> Exception:
-    def recovered() -> None:
-        state.up, state.error = True, ""
-
-    steady = asyncio.get_running_loop().call_later(STEADY_SECONDS, recovered)
+async def _run_once(name: str, run: Run, state: PartState) -> BaseException:
+    """Give the run a task of its own, so that no cancellation inside it is taken for our stop."""
+    attempt = asyncio.create_task(run(), name=f"{name} run")
     try:
-        await run()
-    except Exception as error:
-        return error
-    finally:
-        steady.cancel()
-    return AgentError("it ended by itself")
+        if not (await asyncio.wait([attempt], timeout=STEADY_SECONDS))[0]:
+            state.up, state.error = True, ""
+            await asyncio.wait([attempt])
+    except asyncio.CancelledError:
+        attempt.cancel()
+        try:
+            await attempt
+        except Exception as error:
+            log.warning("part failed while stopping", part=name, error=describe(error))
+        raise
+    failure = None if attempt.cancelled() else attempt.exception()
+    return failure or AgentError("it ended by itself")
 
 
 def _is_understood(error: BaseException) -> bool:

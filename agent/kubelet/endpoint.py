@@ -74,6 +74,8 @@ class Endpoint:
             except* (_AttemptOverError, *CALL_FAILURES) as failures:
                 pause = max(backoff.next(), PARTING_SECONDS if self.registered else 0)
                 self._down(explain_failure(failures.exceptions[0]))
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError  # a TaskGroup drops it when it meets a failure
             if await self._replaced_within(kubelet, pause):
                 backoff.reset()
 
@@ -84,7 +86,7 @@ class Endpoint:
             asyncio.TaskGroup() as tasks,
         ):
             tasks.create_task(self._register())
-            tasks.create_task(self._watch(kubelet, made))
+            await self._watch(kubelet, made)
 
     async def _register(self) -> None:
         request = v1beta1.RegisterRequest(

@@ -7,12 +7,16 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
+import structlog
 from grpclib.client import Channel
+from grpclib.const import Cardinality, Handler, Status
 from grpclib.encoding.base import CodecBase
 from grpclib.encoding.proto import ProtoCodec
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.protocol import H2Protocol
 from grpclib.server import Server
+
+log = structlog.get_logger()
 
 CALL_FAILURES = (OSError, GRPCError, ProtocolError, StreamTerminatedError)
 """All the ways in which a call to kubelet fails. A timeout is an OSError."""
@@ -39,11 +43,23 @@ def connect(path: Path) -> Channel:
     return Channel(path=str(path), codec=ProtoCodec())
 
 
+class _Methods(dict[str, Handler]):
+    """grpclib's own refusal lacks a content type, so clients read it as a broken server."""
+
+    def get(self, name: str, _default: Any = None, /) -> Handler:  # type: ignore[override]
+        async def refuse(_call: Any) -> None:
+            log.warning("call of an unknown method", method=name[:100])
+            raise GRPCError(Status.UNIMPLEMENTED, "method not found")
+
+        return super().get(name) or Handler(refuse, Cardinality.UNARY_UNARY, bytes, bytes)
+
+
 class _ClosingServer(Server):
     """Also ends its connections on `close`. Kubelet would keep them, and believe in us."""
 
     def __init__(self, service: Any, codec: CodecBase) -> None:
         super().__init__([service], codec=codec)
+        self._mapping = _Methods(self._mapping)
         self._connections: WeakSet[H2Protocol] = WeakSet()
 
     def _protocol_factory(self) -> H2Protocol:

@@ -1,0 +1,21 @@
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.toy import ToyNode
+
+
+@pytest.fixture
+def short_path():
+    """A directory that leaves room for a socket's name, which pytest's own may not."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as directory:
+        yield Path(directory)
+
+
+@pytest.fixture
+async def toy_node(short_path):
+    node = ToyNode(short_path)
+    yield node
+    await node.stop_agent()
+    await node.kubelet.stop()
