@@ -50,6 +50,8 @@ class Agent:
         self.config = {"http": {"listen": f"127.0.0.1:{machine.free_port()}"}}
         if not isinstance(machine, Sandbox):
             self.config |= self._private_paths()
+            # Should this machine be a real node, its kubelet's credentials are not for tests.
+            self.env.setdefault("KUBECONFIG", self.directory / "no-kubeconfig")
         self.configure(config or {})
         self._notify = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
         self._notify.bind(str(self.directory / "notify"))

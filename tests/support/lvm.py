@@ -3,6 +3,7 @@
 Device-mapper is not used, so volumes are made inactive: they take space and have no node.
 """
 
+import os
 from pathlib import Path
 
 from tests.support.machine import Machine
@@ -35,6 +36,11 @@ class Disks:
         """Have lvm see every disk but these, as if they were lost."""
         self._hidden = set(devices)
         self._write_settings()
+
+    def destroy(self, device):
+        """Shrink a disk to one sector behind lvm's back. Only a uevent tells of it."""
+        os.truncate(self._files[device], 512)
+        self._machine.run("losetup", "--set-capacity", device)
 
     def lvm(self, *arguments, **options):
         return self._machine.run("lvm", *arguments, env=self.env, **options)

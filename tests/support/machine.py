@@ -62,10 +62,11 @@ class Machine:
         return process
 
     def kill_spawned(self, spare=()):
-        for process in self.spawned:
-            if process not in spare:
-                process.kill()
-                process.wait()
+        doomed = [process for process in self.spawned if process not in spare]
+        for process in doomed:  # All at once, so that none outlives another to react.
+            process.kill()
+        for process in doomed:
+            process.wait()
         self.spawned = [process for process in self.spawned if process in spare]
 
     def path(self, path):

@@ -9,7 +9,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
-import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 from prometheus_client.metrics_core import Metric
@@ -24,8 +23,6 @@ from agent.plugins.lvm.scanner import Knowledge, Scanner
 from agent.plugins.lvm.settings import LvmSettings, Pool
 from agent.plugins.lvm.tool import Lvm, LvmTool
 from agent.telemetry.metrics import Metrics, gauge_family
-
-log = structlog.get_logger()
 
 CARINA_UNIT = 2**30  # its plugin, which serves the same names, records nothing
 IDS_PER_TURN = 5_000  # half a millisecond of the loop
@@ -113,7 +110,6 @@ class LvmPlugin:
         for device in former:
             self._note_listed(device)
         changed = subscribe(self._scanner.knowledge, self._bus.holdings)
-        faults: dict[str, str] = {}
         while await changed.wait():
             knowledge = self._scanner.knowledge.value
             if knowledge == Knowledge():
@@ -124,7 +120,6 @@ class LvmPlugin:
             ]
             if knowledge.scan:
                 inherited = {}
-                faults = _log_new_faults(devices, faults)
             publish(Inventory(devices=tuple(devices), notes=_notes(knowledge)))
 
     async def _device(self, pool: Pool, knowledge: Knowledge, inherited: Device | None) -> Device:
@@ -178,11 +173,3 @@ def _notes(knowledge: Knowledge) -> tuple[str, ...]:
     if knowledge.failure:
         return (f"showing the last good scan: {knowledge.failure}",)
     return knowledge.scan.warnings
-
-
-def _log_new_faults(devices: Sequence[Device], known: dict[str, str]) -> dict[str, str]:
-    faults = {device.name: device.reason for device in devices if not device.healthy}
-    for name, reason in faults.items():
-        if known.get(name) != reason:
-            log.warning("pool offers nothing", pool=name, reason=reason)
-    return faults

@@ -52,7 +52,7 @@ class Api:
                 self.request("PATCH", path + query, manifest, "application/apply-patch+yaml")
             )
             if kind == "CustomResourceDefinition":
-                self._wait_until_served(manifest["spec"])
+                self._wait_until_served(manifest)
         return applied
 
     def patch(self, kind, name, patch, namespace="default", subresource=""):
@@ -78,19 +78,30 @@ class Api:
         scope = f"/namespaces/{namespace}" if namespace and resource["namespaced"] else ""
         return f"{prefix}{scope}/{resource['name']}/{name}".rstrip("/")
 
+    def items_at(self, path, key):
+        """Return the list under ``key``, or an empty one if ``path`` is not served just now."""
+        response = self.request("GET", path)
+        return response.json()[key] if response.status == 200 else []
+
     def _discover(self):
         groups = _checked(self.request("GET", "/apis"))["groups"]
         prefixes = [f"/apis/{group['preferredVersion']['groupVersion']}" for group in groups]
         for prefix in ("/api/v1", *prefixes):
-            for resource in self.request("GET", prefix).json().get("resources", []):
+            for resource in self.items_at(prefix, "resources"):
                 if "/" not in resource["name"]:
                     for name in (resource["name"], resource["kind"].lower()):
                         self._resources.setdefault(name, (prefix, resource))
 
     def _wait_until_served(self, definition):
-        version = next(each["name"] for each in definition["versions"] if each["served"])
-        path = f"/apis/{definition['group']}/{version}/{definition['names']['plural']}"
+        path = "/".join(served_at(definition))
         wait_until(lambda: self.request("GET", path).status == 200, path)
+
+
+def served_at(definition):
+    """Return the path prefix and the plural of a CustomResourceDefinition's objects."""
+    spec = definition["spec"]
+    version = next(each["name"] for each in spec["versions"] if each["served"])
+    return f"/apis/{spec['group']}/{version}", spec["names"]["plural"]
 
 
 def _documents(manifests):

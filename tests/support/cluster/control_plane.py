@@ -12,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.support.cluster.api import Api
+from tests.support.cluster.api import Api, served_at
 from tests.support.cluster.pki import Authority
 from tests.support.machine import Machine, tail
 from tests.support.wait import wait_until
@@ -249,11 +249,13 @@ class ControlPlane(Api):
             self._force_delete(self.path_of(kind, *_name_of(item)), item)
         definitions = self.list("CustomResourceDefinition")
         for definition in definitions:
-            kind = definition["spec"]["names"]["kind"]
             self.delete("CustomResourceDefinition", definition["metadata"]["name"])
-            if kind.lower() in self._resources:
-                for item in self.request("GET", self.path_of(kind)).json().get("items", []):
-                    self._force_delete(self.path_of(kind, *_name_of(item)), item)
+            # It stays until its objects have gone, and a finalizer may hold those.
+            prefix, plural = served_at(definition)
+            for item in self.items_at(f"{prefix}/{plural}", "items"):
+                name, namespace = _name_of(item)
+                scope = f"/namespaces/{namespace}" if namespace else ""
+                self._force_delete(f"{prefix}{scope}/{plural}/{name}", item)
         return len(found) + len(definitions)
 
     def _force_delete(self, path, item):
