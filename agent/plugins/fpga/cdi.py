@@ -1,5 +1,6 @@
 """The CDI specs that make the container runtime run our hook before a `region` container starts."""
 
+import functools
 import json
 import sys
 from collections.abc import Iterable
@@ -31,12 +32,17 @@ def cards_named_in(answer: Answer) -> list[str]:
 def write_specs(cards: Iterable[str], paths: Paths, bitstream_dir: Path) -> None:
     """Make sure that each card has its spec. Blocks, and raises OSError."""
     for card in cards:
-        device = {"name": card, "containerEdits": {"hooks": [_hook(card, paths, bitstream_dir)]}}
-        spec = {"cdiVersion": "0.5.0", "kind": KIND, "devices": [device]}
-        # JSON is YAML. This is the file that Intel's plugin writes, and it must be replaced:
-        # the runtime refuses a device that two files define.
-        path = paths.cdi_dir / f"{KIND.replace('/', '-')}-{card}.yaml"
-        write_atomically(path, json.dumps(spec, indent=2, ensure_ascii=False).encode() + b"\n")
+        write_atomically(*_spec_file(card, paths, bitstream_dir))
+
+
+@functools.lru_cache(maxsize=64)  # each scan asks again, and no machine has more cards
+def _spec_file(card: str, paths: Paths, bitstream_dir: Path) -> tuple[Path, bytes]:
+    device = {"name": card, "containerEdits": {"hooks": [_hook(card, paths, bitstream_dir)]}}
+    spec = {"cdiVersion": "0.5.0", "kind": KIND, "devices": [device]}
+    # JSON is YAML. This is the file that Intel's plugin writes, and it must be replaced:
+    # the runtime refuses a device that two files define.
+    path = paths.cdi_dir / f"{KIND.replace('/', '-')}-{card}.yaml"
+    return path, json.dumps(spec, indent=2, ensure_ascii=False).encode() + b"\n"
 
 
 def _hook(card: str, paths: Paths, bitstream_dir: Path) -> dict[str, object]:

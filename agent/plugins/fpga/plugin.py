@@ -23,8 +23,8 @@ from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 
-# Sysfs announces no change, so it is polled. Programming a card takes about as long as this.
-SCAN_SECONDS = 3.0
+# Sysfs announces no change, so it is polled. At this rate a few cards cost under 0.1 % of a core.
+SCAN_SECONDS = 5.0
 # Both take a millisecond unless a driver or a disk hangs.
 DEADLINE_SECONDS = 2.0
 
