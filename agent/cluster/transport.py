@@ -66,10 +66,10 @@ class Transport:
             raise UnavailableError(f"cannot reach {self._server}: {error}") from error
 
     async def close(self) -> None:
-        # Closing the pool alone would leave whoever reads a watch waiting for ever.
-        for response in list(self._responses):
-            response.close()
         await self._api.close()
+        # That wakes nobody who reads a watch. After a clean end they resume without complaint.
+        for response in list(self._responses):
+            response.content.feed_eof()
 
 
 @contextmanager

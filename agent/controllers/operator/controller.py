@@ -5,7 +5,7 @@ its predecessor's last write. Each kind waits for its own CRD and holds up no ot
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import AsyncIterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from agent.cluster.webhook import WebhookServer
 from agent.controllers.operator import records, reviews
 from agent.controllers.operator.catalog import select_kinds
 from agent.controllers.operator.manifests import LEASE
-from agent.controllers.operator.model import AnyKind
+from agent.controllers.operator.model import AnyKind, Rival
 from agent.controllers.operator.reconciler import Reconciler, Sources
 from agent.controllers.operator.settings import OperatorSettings
 from agent.core.report import Report
@@ -110,24 +110,24 @@ class Operator:
             if kind.rival:
                 group.create_task(self._follow_rival(kind.rival, reconciler))
 
-    async def _follow_rival(self, plugin: str, reconciler: Reconciler) -> None:
+    async def _follow_rival(self, rival: Rival, reconciler: Reconciler) -> None:
         """Other agents label their Nodes. For ours the bus knows, even with node_report off."""
         own_node = await self._cluster.node_name()
 
-        def update(*_: object) -> None:
-            inventory = self._bus.inventories.value.get(plugin)
-            here = {own_node} if inventory and inventory.devices else set()
-            reconciler.set_rival_nodes(here | set(labelled.records))
+        async def follow(changes: AsyncIterable[object]) -> None:
+            async for _ in changes:
+                inventory = self._bus.inventories.value.get(rival.plugin)
+                here = {own_node} if inventory and inventory.devices else set()
+                reconciler.set_rival_nodes(here | set(labelled.records))
 
-        async with self._cluster.informer(
-            NODES,
-            records.NodeName,
-            labels=f"device-agent/{plugin}.mode",
-            transform=records.name_only,
-        ) as labelled:
-            with labelled.subscribe(update):
-                async for _ in self._bus.inventories:
-                    update()
+        async with (
+            self._cluster.informer(
+                NODES, records.NodeName, labels=rival.node_label, transform=records.name_only
+            ) as labelled,
+            asyncio.TaskGroup() as group,
+        ):
+            group.create_task(follow(labelled.changes()))
+            group.create_task(follow(self._bus.inventories))
 
     def _collect(self) -> Iterator[Metric]:
         yield gauge_family(

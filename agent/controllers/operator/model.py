@@ -90,6 +90,14 @@ class Pod(Struct, frozen=True, kw_only=True):
     termination_log: str = ""
 
 
+class Rival(Struct, frozen=True):
+    """One of the agent's own plugins that registers the same resources as a kind's."""
+
+    plugin: str
+    node_label: str
+    """On the Nodes where it has devices."""
+
+
 class InvalidSpecError(ValueError):
     """Says what is wrong, field by field, to the object's author."""
 
@@ -104,8 +112,7 @@ class PluginKind(Struct, Generic[S], frozen=True, kw_only=True):
     init_image: str = ""
     """The name that an `initImage` must have. Empty: any."""
     needs_init: bool = False
-    rival: str = ""
-    """The agent's own plugin that registers the same resources."""
+    rival: Rival | None = None
 
     @property
     def api(self) -> Kind:

@@ -22,6 +22,8 @@ class Notice(Struct, frozen=True):
 
     reason: str
     message: str
+    harmless: bool = False
+    """The object works, and may stay like this for good."""
 
 
 class Plan(Struct, kw_only=True):
@@ -77,7 +79,9 @@ def plan(
     except InvalidSpecError as error:
         result.notices.append(Notice("InvalidSpec", str(error)))
         return result
-    result.notices += [Notice("FlagIgnored", text) for text in daemon_set.ignored_flags(kind, spec)]
+    result.notices += [
+        Notice("FlagIgnored", text, harmless=True) for text in daemon_set.ignored_flags(kind, spec)
+    ]
     wanted = daemon_set.build(kind, wish.metadata, spec, settings.image_pull_secret)
     namesake = next((each for each in daemon_sets if each.metadata.name == name), None)
     if result.child:

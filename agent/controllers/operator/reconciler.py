@@ -123,6 +123,10 @@ class Reconciler:
             await self._delete(leftover, "its owner is gone")
 
     async def _carry_out(self, wish: PluginObject, steps: Plan) -> None:
+        if steps.child and not steps.patch:
+            # An earlier leader has said these; a settled object must cost no write after a restart.
+            known = [notice for notice in steps.notices if notice.harmless]
+            self.notices.setdefault(wish.metadata.name, known)
         rejection = None
         try:
             await self._write_child(wish, steps)
@@ -199,7 +203,8 @@ class Reconciler:
 
     def _rivals(self, wish: PluginObject, nodes: dict[str, set[str]]) -> dict[str, set[str]]:
         rivals: dict[str, set[str]] = defaultdict(set)
-        rivals[f"device-agent's own {self.kind.rival} plugin"] = self._rival_nodes
+        if self.kind.rival:
+            rivals[f"device-agent's own {self.kind.rival.plugin} plugin"] = self._rival_nodes
         for other in self.sources.daemon_sets.records.values():
             owner = plan.owner_name(self.kind, other)
             if owner in self.sources.objects.records and owner != wish.metadata.name:

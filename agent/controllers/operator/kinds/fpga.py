@@ -11,7 +11,8 @@ from agent.controllers.operator.kinds.parts import (
     read_only,
     writable,
 )
-from agent.controllers.operator.model import InitContainer, PluginKind, Pod, SpecWithInit
+from agent.controllers.operator.model import InitContainer, PluginKind, Pod, Rival, SpecWithInit
+from agent.plugins.fpga.names import MODE_LABEL
 
 
 class FpgaSpec(SpecWithInit, frozen=True):
@@ -47,5 +48,5 @@ FPGA = PluginKind(
     tag="0.32.1",  # The last release for which Intel built this plugin.
     init_image="intel-fpga-initcontainer",
     needs_init=True,
-    rival="fpga",
+    rival=Rival("fpga", MODE_LABEL),
 )

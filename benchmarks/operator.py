@@ -1,0 +1,76 @@
+"""How soon an edit of a custom resource reaches its DaemonSet, on a real API server."""
+
+import http.client
+import json
+import ssl
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+from benchmarks.figure import Figure, print_figures
+from tests.support.agent import Agent
+from tests.support.cluster.control_plane import ControlPlane
+from tests.support.operator import NAMESPACE, apply_manifests, operator_config, operator_kubeconfig
+
+WARM_UP, EDITS = 20, 200
+OBJECT = {
+    "apiVersion": "deviceplugin.intel.com/v1",
+    "kind": "GpuDevicePlugin",
+    "metadata": {"name": "bench"},
+    "spec": {},
+}
+
+
+def measure() -> list[Figure]:
+    with tempfile.TemporaryDirectory() as directory:
+        api = ControlPlane(Path(directory))
+        agent = Agent(api.machine, directory, operator_config(operator_kubeconfig(api)))
+        try:
+            api.up()
+            apply_manifests(api, agent)
+            agent.start().wait_readyz()
+            writes, arrivals = zip(*_time_edits(api)[WARM_UP:], strict=True)
+        finally:
+            agent.close()
+            api.down()
+    write, arrival = statistics.median(writes), statistics.median(arrivals)
+    detail = f"{arrival * 1e3:.1f} ms against {write * 1e3:.1f} ms, medians of {EDITS}"
+    name = "Operator: from an edit to its DaemonSet, over one API write"
+    return [Figure(name, arrival / write, "times", at_most=5, detail=detail)]
+
+
+def _time_edits(api: ControlPlane) -> list[tuple[float, float]]:
+    """From sending each edit: the seconds until its answer, and until a watch sees the change."""
+    editor, watcher = _connect(api), _connect(api)
+    watcher.request(
+        "GET", api.path_of("DaemonSet", "", NAMESPACE) + "?watch=true&resourceVersion=0"
+    )
+    events = watcher.getresponse()
+    assert events.status == 200, events.read()
+    api.create(OBJECT)
+    path = api.path_of("GpuDevicePlugin", "bench")
+    times = []
+    for level in range(1, WARM_UP + EDITS + 1):
+        began = time.perf_counter()
+        patch = json.dumps({"spec": {"logLevel": level}}).encode()
+        editor.request("PATCH", path, patch, {"Content-Type": "application/merge-patch+json"})
+        editor.getresponse().read()
+        answered = time.perf_counter()
+        while f'"-v","{level}"'.encode() not in next(events):
+            pass
+        times.append((answered - began, time.perf_counter() - began))
+    editor.close()
+    watcher.close()
+    return times
+
+
+def _connect(api: ControlPlane) -> http.client.HTTPSConnection:
+    """A connection that stays open: a handshake in each write would flatter the ratio."""
+    tls = ssl.create_default_context(cafile=api.authority.certificate)
+    tls.load_cert_chain(api.authority.client("bench", ["system:masters"]))
+    return http.client.HTTPSConnection(api.url.removeprefix("https://"), context=tls, timeout=30)
+
+
+if __name__ == "__main__":
+    print_figures(measure())
