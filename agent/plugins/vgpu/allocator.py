@@ -2,14 +2,13 @@
 
 import os
 import time
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from agent.core.devices import Answer
 from agent.core.errors import AllocationError
-from agent.core.offers import Health
+from agent.core.offers import Health, Standing
 from agent.core.topics import Bus
 from agent.plugins.vgpu.answers import Share, build_answer
 from agent.plugins.vgpu.fleet import Fleet
@@ -18,7 +17,7 @@ from agent.plugins.vgpu.host import Host
 from agent.plugins.vgpu.placement import Links, Placement
 from agent.plugins.vgpu.remapping import Table
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.plugins.vgpu.slicing import Cut, Terms, cut_gpu, gpu_named_by, unfit
+from agent.plugins.vgpu.slicing import Cut, cut_gpu, gpu_named_by, slice_number, unfit
 from agent.plugins.vgpu.stakes import record_of
 
 
@@ -60,8 +59,10 @@ class Allocator:
             raise AllocationError(f"no GPU is served without its limits: {host.limits_problem}")
         ids = list(dict.fromkeys(ids))
         remapped = self._remap(resource, ids) if self._settings.legacy_preferred else {}
-        slices = Counter(map(gpu_named_by, remapped.values() or ids))
-        shares = [self._share(resource, uuid, count, ids) for uuid, count in slices.items()]
+        by_gpu: dict[str, list[str]] = {}
+        for slice_id in remapped.values() or ids:
+            by_gpu.setdefault(gpu_named_by(slice_id), []).append(slice_id)
+        shares = [self._share(resource, uuid, slices) for uuid, slices in by_gpu.items()]
         serial = os.urandom(8).hex()
         answer = build_answer(
             resource, shares, self._settings, host.files, serial=serial, slice_by_ticket=remapped
@@ -83,26 +84,29 @@ class Allocator:
             raise AllocationError(f"{uuid!r} is not a GPU of this node (found: {found})")
         return self.cuts[uuid]
 
-    def _share(self, resource: str, uuid: str, slices: int, ids: Sequence[str]) -> Share:
+    def _share(self, resource: str, uuid: str, ids: Sequence[str]) -> Share:
         cut = self._cut(uuid)
-        terms = cut.terms if cut.terms.remapped else self._terms(resource, cut, slices, ids)
+        split = self._split_of(resource, cut, ids)
+        terms = cut.terms if split == cut.terms.split else replace(cut.terms, split=split)
         problem = self._fleet.ailment(uuid) if self._fleet.is_broken(uuid) else ""
         if problem := problem or unfit(cut.gpu, terms):
             raise AllocationError(f"GPU {uuid} cannot be used: {problem}")
-        return Share(cut.gpu, terms, slices)
+        return Share(cut.gpu, terms, len(ids))
 
-    def _terms(self, resource: str, cut: Cut, slices: int, ids: Sequence[str]) -> Terms:
+    def _split_of(self, resource: str, cut: Cut, ids: Sequence[str]) -> int:
         """An ID from before a change of the split count is worth what it was worth then."""
-        uuid = cut.gpu.uuid
-        if uuid in ids:
-            return replace(cut.terms, split=1)
+        if ids == [cut.gpu.uuid]:
+            return 1
+        split = cut.terms.split
+        for standing in self._draining(resource):
+            for record in map(record_of, standing.holdings):
+                if record and cut.gpu.uuid in record.gpus:
+                    split = record.gpus[cut.gpu.uuid].split
+        return max(split, len(ids), max(map(slice_number, ids)) + 1)
+
+    def _draining(self, resource: str) -> list[Standing]:
         offer = self._bus.offers.value.get(resource)
-        for standing in offer.standings if offer else ():
-            if standing.device.name == uuid and standing.health is Health.DRAINING:
-                for record in map(record_of, standing.holdings):
-                    if record and uuid in record.gpus:
-                        return replace(cut.terms, split=max(slices, record.gpus[uuid].split))
-        return cut.terms if slices <= cut.terms.split else replace(cut.terms, split=slices)
+        return [s for s in offer.standings if s.health is Health.DRAINING] if offer else []
 
     def _remap(self, resource: str, tickets: Sequence[str]) -> dict[str, str]:
         numa_nodes = {self._cut(gpu_named_by(ticket)).gpu.numa_node for ticket in tickets}
@@ -116,11 +120,10 @@ class Allocator:
             return self._table.assign(tickets, usable, placement, numa_nodes)
 
     def _usable(self, resource: str, *, if_need_be: bool = False) -> list[Cut]:
-        offer = self._bus.offers.value.get(resource)
         draining = {
             standing.device.name
-            for standing in (offer.standings if offer else ())
-            if standing.health is Health.DRAINING and not (if_need_be and standing.cordoned)
+            for standing in self._draining(resource)
+            if not (if_need_be and standing.cordoned)
         }
         ails = self._fleet.is_broken if if_need_be else self._fleet.ailment
         return [

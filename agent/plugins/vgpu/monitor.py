@@ -59,6 +59,7 @@ class Monitor:
         self._lanes: dict[int | str, Lane] = defaultdict(lambda: Lane("nvml"))
         self._gpus: dict[int, Gpu] = {}  # by index, which holds for one session
         self._probe_now = Wakeup()
+        self._watched = asyncio.Event()  # set once a GPU of this session reports events
         self._closing: asyncio.Future[None] | None = None
 
     async def run(self) -> NoReturn:
@@ -103,14 +104,11 @@ class Monitor:
     async def _watch(self, session: Session) -> None:
         """Probe until no GPU answers."""
         self._gpus = {}
+        self._watched.clear()
         mapped: set[int] = set()
-        listening = False
         async with asyncio.TaskGroup() as group:
-            helpers: list[asyncio.Task[None]] = []
+            helpers = [group.create_task(self._listen(session))]
             while answered := await self._scan(session):
-                if not listening and any(gpu.reports_events for gpu in self._gpus.values()):
-                    listening = True
-                    helpers.append(group.create_task(self._listen(session)))
                 if not answered <= mapped:
                     mapped |= answered
                     helpers.append(group.create_task(self._map_links(session, sorted(answered))))
@@ -162,6 +160,8 @@ class Monitor:
             self._gpus[index], reading = await self._call(index, look, CALL_SECONDS)
         except NvmlError as error:
             return str(error)
+        if self._gpus[index].reports_events:
+            self._watched.set()
         self._listener.on_probe(self._gpus[index], reading)
         return ""
 
@@ -186,6 +186,7 @@ class Monitor:
 
         backoff = Backoff(0.5, 30, calm=10)
         last_error = ""
+        await self._watched.wait()
         try:
             while True:
                 try:

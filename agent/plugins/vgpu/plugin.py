@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 import structlog
+from asyncinotify import Mask
 from prometheus_client.metrics_core import Metric
 
 from agent.core.bus import Topic, Wakeup, subscribe
@@ -16,7 +17,7 @@ from agent.core.settings import Paths
 from agent.core.store import Store, StoreError
 from agent.core.threads import Lane
 from agent.core.topics import Bus
-from agent.core.watch import watch_directory
+from agent.core.watch import NAMES_CHANGE, watch_directory
 from agent.plugins.vgpu import predecessor, usage
 from agent.plugins.vgpu.allocator import Allocator
 from agent.plugins.vgpu.answers import PLUGIN, HostFiles
@@ -185,9 +186,15 @@ class VgpuPlugin:
                 self._host = Host(self._host.files, problem)
 
     async def _keep_host_prepared(self, group: asyncio.TaskGroup) -> None:
-        changed = Wakeup()
-        if library := self._settings.limit_library:
-            group.create_task(watch_directory(library.parent, lambda _: changed.set()))
+        changed, library = Wakeup(), self._settings.limit_library
+
+        def on_change(name: str | None) -> None:
+            if library and name in (None, library.name):
+                changed.set()
+
+        if library:
+            mask = NAMES_CHANGE | Mask.CLOSE_WRITE | Mask.ATTRIB
+            group.create_task(watch_directory(library.parent, on_change, mask))
         while True:
             await changed.wait(self._interval)
             before = self._host

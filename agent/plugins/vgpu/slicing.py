@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Annotated, Any
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from agent.plugins.vgpu.hardware import Gpu
 from agent.plugins.vgpu.settings import Override, VgpuSettings
@@ -16,10 +16,10 @@ HIDDEN = "hidden by plugins.vgpu.overrides"
 _DASHED_ID = re.compile(r"(GPU-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-[0-9]+")
 
 
-class Terms(Struct, frozen=True, rename="camel", omit_defaults=True):
+class Terms(Struct, frozen=True, rename="camel"):
     """What a slice of one GPU is. Every answer records this."""
 
-    split: int
+    split: Annotated[int, Meta(ge=1)]
     memory_scaling: float = 1.0
     core_scaling: float = 1.0
     limited: bool = False
@@ -122,6 +122,11 @@ def gpu_named_by(device_id: str) -> str:
         return uuid
     dashed = _DASHED_ID.fullmatch(device_id)
     return dashed[1] if dashed else device_id
+
+
+def slice_number(device_id: str) -> int:
+    number = device_id.partition("::")[2]
+    return int(number) if number.isdecimal() else 0
 
 
 def product_label(model: str) -> str:

@@ -1,0 +1,100 @@
+"""Times placement and Allocate inside the process, without gRPC: `python -m benchmarks.vgpu`."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable
+from itertools import combinations
+from pathlib import Path
+
+from agent.core.topics import Bus
+from agent.plugins.vgpu.allocator import Allocator
+from agent.plugins.vgpu.answers import HostFiles
+from agent.plugins.vgpu.fleet import Fleet
+from agent.plugins.vgpu.hardware import Gpu, Link, Reading
+from agent.plugins.vgpu.host import Host
+from agent.plugins.vgpu.settings import VgpuSettings
+from agent.telemetry.metrics import Metrics
+from benchmarks.figure import Figure, print_figures
+
+RESOURCE = "nvidia.com/gpu"
+CALLS = 50
+TOPOLOGIES = 20
+
+
+def measure() -> list[Figure]:
+    figures = [
+        Figure(
+            f"Placement of 4 slices among 16 GPUs, `{policy}`",
+            max(_placement_ms(16, 10, 4, policy, seed, free=0.3) for seed in range(TOPOLOGIES)),
+            "ms",
+            at_most=2,
+            detail=f"the slowest of {TOPOLOGIES} random topologies",
+        )
+        for policy in ("spread", "pack")
+    ]
+    return [
+        *figures,
+        Figure("Placement of 16 whole GPUs among 32", _placement_ms(32, 1, 16), "ms"),
+        Figure("Placement of 1 slice among 80", _placement_ms(8, 10, 1), "ms"),
+        Figure("Placement of 1 slice among 10,000", _placement_ms(8, 1250, 1), "ms"),
+        Figure("Allocate of 1 slice among 10,000", _allocate_ms(), "ms"),
+    ]
+
+
+def _allocator(gpus: int, settings: VgpuSettings, rng: random.Random) -> Allocator:
+    bus = Bus()
+    fleet = Fleet(settings.health, bus.cordons, Metrics(), lambda: None)
+    for index in range(gpus):
+        gpu = Gpu(
+            uuid=f"GPU-{rng.getrandbits(32):08x}-0000-4000-8000-{index:012x}",
+            model="NVIDIA A100",
+            pci_address=f"0000:{index:02x}:00.0",
+            memory_mib=81920,
+            numa_node=index * 2 // gpus,
+        )
+        fleet.on_probe(gpu, Reading())
+    pairs = map(frozenset, combinations(fleet.gpus, 2))
+    fleet.on_links({pair: Link(rng.randrange(3), rng.choice([10, 30, 50])) for pair in pairs})
+    allocator = Allocator(settings, bus, fleet)
+    allocator.follow_fleet()
+    return allocator
+
+
+def _placement_ms(
+    gpus: int, split: int, size: int, policy: str = "spread", seed: int = 0, free: float = 1
+) -> float:
+    rng = random.Random(seed)
+    allocator = _allocator(gpus, VgpuSettings(split_count=split, policy=policy), rng)
+    # Each GPU keeps a free slice, so that all of them are candidates.
+    ids = [
+        slice_id
+        for cut in allocator.cuts.values()
+        for slice_id in cut.ids
+        if slice_id == cut.ids[0] or rng.random() < free
+    ]
+    rng.shuffle(ids)
+    placement = allocator.placement(RESOURCE)
+    return _median_ms(ids, lambda available: placement.choose(available, (), size))
+
+
+def _allocate_ms() -> float:
+    library = Path("/usr/local/vgpu/libvgpu.so")
+    settings = VgpuSettings(split_count=1250, limit_library=library)
+    allocator, host = _allocator(8, settings, random.Random(0)), Host(HostFiles(Path("/dev")))
+    ids = [next(iter(allocator.cuts.values())).ids[0]]
+    return _median_ms(ids, lambda chosen: allocator.allocate(RESOURCE, chosen, host))
+
+
+def _median_ms(ids: list[str], call: Callable[[list[str]], object]) -> float:
+    times = []
+    for _ in range(CALLS):
+        fresh = ",".join(ids).split(",")  # like strings off the wire, these have no hash yet
+        started = time.perf_counter()
+        call(fresh)
+        times.append(time.perf_counter() - started)
+    return statistics.median(times) * 1000
+
+
+if __name__ == "__main__":
+    print_figures(measure())

@@ -1,0 +1,107 @@
+import re
+
+import pytest
+
+from agent.config import load_config
+from agent.core.errors import ConfigError
+from agent.plugins.vgpu.settings import Override, VgpuSettings
+from agent.plugins.vgpu.slicing import Terms, cut_gpu, gpu_named_by, idle_overrides, node_labels
+from tests.unit.vgpu.making import A, cut, gpu
+
+
+def read(tmp_path, text):
+    (tmp_path / "config.yaml").write_text(f"plugins: {{vgpu: {{{text}}}}}")
+    return load_config(tmp_path / "config.yaml").plugins.vgpu
+
+
+def test_a_whole_gpu_goes_by_its_uuid_and_slices_are_numbered_from_zero():
+    assert cut(0, 1).ids == (A,)
+    assert cut(0, 2).ids == (f"{A}::0", f"{A}::1")
+
+
+@pytest.mark.parametrize("suffix", ["", "::0", "::12", "-0", "-12"])
+def test_every_plugins_ids_name_their_gpu(suffix):
+    assert gpu_named_by(A + suffix) == A
+
+
+@pytest.mark.parametrize(
+    ("terms", "slices", "mib", "percent"),
+    [
+        pytest.param(Terms(4), 2, 4096, 50, id="even-split"),
+        pytest.param(Terms(3), 2, 5461, 66, id="rounds-down-after-summing-cores"),
+        pytest.param(Terms(4, 1.5, 2), 1, 6144, 50, id="scaling-overcommits"),
+        pytest.param(Terms(4, 1, 2), 3, 4096, 100, id="cores-stop-at-100"),
+        pytest.param(Terms(200), 1, 81, 1, id="cores-never-reach-the-0-that-means-no-limit"),
+        pytest.param(Terms(1, 1, 0.29), 1, 16384, 29, id="decimal-scaling-is-exact"),
+    ],
+)
+def test_slice_sizes(terms, slices, mib, percent):
+    assert (terms.slice_mib(16384), terms.core_percent(slices)) == (mib, percent)
+
+
+def test_the_most_specific_override_wins_key_by_key(tmp_path):
+    settings = read(
+        tmp_path,
+        f"""splitCount: 2, overrides: [
+            {{uuid: {A}, splitCount: 8}},
+            {{pciAddress: "00000000:1A:00.0", splitCount: 6, coreScaling: 2}},
+            {{model: "tesla*", splitCount: 4, coreScaling: 3, resourceName: example.com/t4}}]""",
+    )
+    cuts = [cut_gpu(each, settings) for each in (gpu(0), gpu(1), gpu(2, model="A100"))]
+    assert [(each.resource, each.terms) for each in cuts] == [
+        ("example.com/t4", Terms(8, core_scaling=2)),
+        ("example.com/t4", Terms(4, core_scaling=3)),
+        ("nvidia.com/gpu", Terms(2)),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("facts", "settings", "why"),
+    [
+        pytest.param({"mig": True}, {}, "MIG mode", id="mig"),
+        pytest.param(
+            {}, {"split_count": 16385}, "0 MiB.*lower plugins.vgpu.splitCount", id="0-mib"
+        ),
+        pytest.param({}, {"overrides": (Override(model="Tesla-T4", hidden=True),)}, "hidden"),
+    ],
+)
+def test_a_gpu_that_is_left_out_has_a_reason_and_no_ids(facts, settings, why):
+    left_out = cut_gpu(gpu(0, **facts), VgpuSettings(**settings))
+    assert left_out.ids == ()
+    assert re.search(why, left_out.left_out)
+
+
+def test_an_override_that_matches_nothing_is_named_with_what_there_is():
+    settings = VgpuSettings(overrides=(Override(uuid=A), Override(model="A100")))
+    (note,) = idle_overrides(settings, [gpu(0)])
+    assert re.search(r"overrides\[1\].*'A100'.*found: Tesla T4", note)
+    assert not list(idle_overrides(settings, [])), "without a driver nothing is known yet"
+
+
+@pytest.mark.parametrize(
+    ("text", "problem"),
+    [
+        ("splitCount: 0", "splitCount.*1"),
+        ("memoryScaling: 0", "memoryScaling.*0"),
+        ("overrides: [{uuid: x, splitCount: 0}]", r"overrides\[0\].splitCount.*1"),
+        ("overrides: [{uuid: x, coreScaling: -1}]", r"overrides\[0\].coreScaling.*0"),
+        ("overrides: [{splitCount: 2}]", "exactly one of uuid, pciAddress and model"),
+        ("overrides: [{uuid: x, model: y}]", "exactly one of uuid, pciAddress and model"),
+        ("overrides: [{pciAddress: slot3}]", "not a PCI address; write one like"),
+        ("health: {probeInterval: 0}", "probeInterval.*above 0"),
+    ],
+)
+def test_bad_settings_are_named(tmp_path, text, problem):
+    with pytest.raises(ConfigError, match=problem):
+        read(tmp_path, text)
+
+
+def test_labels_describe_the_commonest_served_gpu_in_valid_words():
+    odd = {"model": "NVIDIA RTX (Ada) 6000 / 48GB ", "memory_mib": 49140}
+    cuts = [cut(0, 2), cut(1, 4, **odd), cut(2, 4, **odd), cut(3, 4, mig=True, **odd)]
+    assert node_labels(cuts) == {
+        "nvidia.com/gpu.product": "NVIDIA-RTX-Ada-6000-48GB",
+        "nvidia.com/gpu.memory": "49140",
+        "nvidia.com/gpu.count": "2",
+        "nvidia.com/gpu.replicas": "4",
+    }
