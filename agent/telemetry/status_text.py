@@ -1,4 +1,4 @@
-"""A `Status` as one screen of text. Pure, ASCII apart from what it is given, and quick to import."""
+"""A `Status` as one screen of text. Pure, quick to import, and ASCII for any console."""
 
 from collections.abc import Iterator, Sequence
 
@@ -97,7 +97,7 @@ def _plugins(status: Status) -> Iterator[Line]:
     width = max((len(plugin.name) for plugin in status.plugins), default=0)
     for plugin in status.plugins:
         yield from _entry(plugin.name, width, _about_plugin(plugin, status.resources))
-    # Such as a GPU that was taken out while cordoned: it would come back cordoned, to no one's plan.
+    # This is the only place that shows a cordon whose device is out of the machine.
     if status.cordons:
         yield ["  cordons: ", (", ".join(status.cordons), "yellow")]
 

@@ -27,6 +27,7 @@ def paint(lines: Sequence[Line], *, colour: bool) -> str:
 
 
 def _paint(span: str | Span, colour: bool) -> str:
-    text, style = (span, "") if isinstance(span, str) else span
-    text = printable(text)
+    if isinstance(span, str):
+        return printable(span)
+    text, style = printable(span[0]), span[1]
     return f"\x1b[{_CODES[style]}m{text}\x1b[0m" if colour and style and text else text

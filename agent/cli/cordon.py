@@ -1,0 +1,31 @@
+"""`device-agent cordon`: stop offering a device. Pods that hold it keep it."""
+
+import argparse
+import sys
+from typing import Literal
+
+from agent.service.locate import find_runtime_dir
+from agent.telemetry.control import Request, ask
+from agent.telemetry.terminal import printable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "devices",
+        nargs="+",
+        metavar="DEVICE",
+        help="a name that `status` shows, a PCI address, or vgpu, lvm or fpga for all of a plugin",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    return send("cordon", arguments)
+
+
+def send(command: Literal["cordon", "uncordon"], arguments: argparse.Namespace) -> int:
+    runtime_dir, warning = find_runtime_dir(arguments.config)
+    if warning:
+        print(f"device-agent: {warning}", file=sys.stderr)
+    for device in arguments.devices:
+        print(printable(ask(runtime_dir, Request(command, printable(device))).message))
+    return 0

@@ -1,0 +1,46 @@
+"""`device-agent install`: set up the service, upgrade it, or find that nothing needs doing."""
+
+import argparse
+import shlex
+import sys
+from functools import partial
+
+from agent import DEFAULT_CONFIG, __version__
+from agent.service import program, unit
+from agent.service.installation import plan_install
+from agent.service.steps import carry_out
+from agent.service.systemctl import require_root_and_systemd
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="show it all, and change nothing")
+    parser.epilog = (
+        "A configuration file is written only if there is none. Without --config, an installed "
+        "service keeps the file that it has. If there is nothing to do, the output is `unchanged`."
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    if not arguments.dry_run:
+        require_root_and_systemd("install")
+    command, config_file = program.find_command(), unit.config_file_in_use(arguments.config)
+    former = unit.command_of(unit.installed_unit())
+    steps = plan_install(command, config_file)
+    if not steps:
+        print("unchanged")
+        return 0
+    if path := program.open_to_others(command, program.PACKAGE, config_file):
+        print(
+            f"device-agent: warning: the service runs as root, and others may write {path}; "
+            "keep the program and its configuration where only root may",
+            file=sys.stderr,
+        )
+    carry_out(steps, partial(print, flush=True), dry_run=arguments.dry_run)
+    if not arguments.dry_run:
+        option = (
+            "" if config_file == DEFAULT_CONFIG else f" --config {shlex.quote(str(config_file))}"
+        )
+        print(f"device-agent {__version__} is running. Next: device-agent doctor{option}")
+        if former and former != command:
+            print(f"To roll back: {shlex.quote(str(former))} install")
+    return 0

@@ -1,0 +1,129 @@
+"""The API server: can we reach it, is our Node there, and may we do all that we will do?"""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from agent.cluster import credentials, x509
+from agent.cluster.client import Client, connect
+from agent.cluster.errors import ApiError, ForbiddenError, NoCredentialsError, NotFoundError
+from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, Json, Kind
+from agent.cluster.manifests import Needs, Rule
+from agent.config import Config
+from agent.controllers.node_resource.objects import DEVICES, TOPOLOGIES
+from agent.core.threads import in_thread
+from agent.doctor.findings import Check, Finding
+
+DEADLINE_SECONDS = 10
+
+api = Check("api")
+
+_APPLY = "`device-agent manifests | kubectl apply -f -`"
+_REACH = "check the kubeconfig and the way to the server; devices are served meanwhile"
+
+
+class Seen(Struct, frozen=True):
+    findings: list[Finding]
+    kubelet_version: str = ""
+    runtime: str = ""
+
+
+async def look(config: Config, needs: Needs) -> Seen:
+    try:
+        found = await in_thread(lambda: credentials.load(config.kubeconfig), name="credentials")
+    except NoCredentialsError as error:
+        return Seen([_without_credentials(config, str(error))])
+    except ApiError as error:
+        return Seen([api.problem(str(error), "correct that file, or set `kubeconfig` to another")])
+    try:
+        async with asyncio.timeout(DEADLINE_SECONDS), connect(config.kubeconfig) as client:
+            return await _ask(client, config, needs, found)
+    except (ApiError, TimeoutError) as error:
+        cause = str(error) or f"no answer within {DEADLINE_SECONDS} s"
+        return Seen([api.problem(f"{found.server}, with {found.source}: {cause}", _REACH)])
+
+
+def _without_credentials(config: Config, cause: str) -> Finding:
+    wanted = config.controllers
+    needed = wanted.node_resource.enabled or wanted.operator.enabled or wanted.fpga_webhook.enabled
+    if needed or config.kubeconfig:
+        return api.problem(cause, "join the cluster, or set `kubeconfig` to a file that exists")
+    return api.warning(
+        f"{cause}, so devices are served but the Node gets no labels, condition or Events",
+        "join the cluster, or set `kubeconfig`",
+    )
+
+
+async def _ask(
+    client: Client, config: Config, needs: Needs, found: credentials.Credentials
+) -> Seen:
+    node = credentials.node_name(config.node_name, found)
+    findings = []
+    info: Json = {}
+    try:
+        with contextlib.suppress(ForbiddenError):  # the check of each verb says so
+            info = (await client.get(NODES, node)).get("status", {}).get("nodeInfo", {})
+    except NotFoundError:
+        findings.append(api.problem(f"there is no Node named {node!r}; correct nodeName"))
+
+    kubelet_node = x509.node_name(found.certificate)
+    if kubelet_node not in (None, node):
+        text = f"{found.source} is for Node {kubelet_node!r}, and nodeName is {node!r}"
+        findings.append(api.problem(text, "take nodeName out of the configuration"))
+    rules = [rule for rule in needs.rules if not _can_do_without(rule.kind, config)]
+    if kubelet_node and config.controllers.node_resource.scope == "node":
+        rules = _as_kubelet(rules, kubelet_node)
+    if denied := await _denied(client, rules):
+        remedy = (
+            f"run {_APPLY}, and set `kubeconfig` to one for the ServiceAccount "
+            "kube-system/device-agent or the group device-agents"
+        )
+        findings.append(api.problem(f"{found.source} may not {', '.join(denied)}", remedy))
+    if absent := [name for crd in needs.crds if (name := await _absent(client, crd))]:
+        findings.append(
+            api.problem(f"the cluster lacks the CRDs {', '.join(absent)}; run {_APPLY}")
+        )
+    good = api.ok(f"{found.server} allows all that is needed, with {found.source}")
+    versions = info.get("kubeletVersion", ""), info.get("containerRuntimeVersion", "")
+    return Seen(findings or [good], *versions)
+
+
+def _can_do_without(kind: Kind, config: Config) -> bool:
+    """With its own measurements and rules, `nodeResource` works on whatever it may read."""
+    settings = config.controllers.node_resource
+    optional = kind in (DEVICES, TOPOLOGIES) or (kind == CONFIG_MAPS and settings.colocation)
+    return bool(optional) and settings.source == "local"
+
+
+def _as_kubelet(rules: Sequence[Rule], node: str) -> list[Rule]:
+    """A kubelet may always watch its own pods, and may touch only its own Node."""
+    return [
+        Rule(NODES, rule.verbs, rule.subresource, names=(node,)) if rule.kind == NODES else rule
+        for rule in rules
+        if rule.kind != PODS or rule.namespace
+    ]
+
+
+async def _denied(client: Client, rules: Sequence[Rule]) -> list[str]:
+    async def ask(rule: Rule, verb: str, name: str) -> str:
+        where = {"namespace": rule.namespace, "name": name, "subresource": rule.subresource}
+        if await client.allowed(verb, rule.kind, **where):
+            return ""
+        what = "/".join(filter(None, [rule.kind.resource, rule.subresource]))
+        return f"{verb} {what}" + (f" in {rule.namespace}" if rule.namespace else "")
+
+    asked = [ask(r, verb, name) for r in rules for verb in r.verbs for name in r.names or ("",)]
+    return list(dict.fromkeys(filter(None, await asyncio.gather(*asked))))
+
+
+async def _absent(client: Client, crd: Json) -> str:
+    spec = crd["spec"]
+    kind = Kind(spec["group"], spec["versions"][0]["name"], "", spec["names"]["plural"])
+    try:
+        with contextlib.suppress(ForbiddenError):
+            await anext(client.pages(kind, query={"limit": "1"}))
+    except NotFoundError:
+        return kind.resource
+    return ""

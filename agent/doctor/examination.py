@@ -1,0 +1,78 @@
+"""Runs every check, each with a deadline. One that fails or hangs spares the rest."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import TypeVar
+
+from agent.cluster.manifests import Needs
+from agent.config import Config, load_config
+from agent.core.errors import AgentError, ConfigError, describe
+from agent.core.threads import in_thread
+from agent.doctor import api, certificates, devices, kubelet, process, runtime, service
+from agent.doctor.findings import Check, Finding
+from agent.kubelet.endpoint import KUBELET_SOCKET
+
+T = TypeVar("T")
+
+# Longer than any deadline of the adapters, whose own words for a hang are better than ours.
+DEADLINE_SECONDS = 15
+
+configuration = Check("configuration")
+
+
+async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -> list[Finding]:
+    try:
+        config = load_config(config_file)
+    except ConfigError as error:
+        problems = [configuration.problem(problem) for problem in error.problems]
+        return problems + await _blocking("service", lambda: service.check(config_file, None))
+
+    status, about_agent = process.ask_agent(config)
+    kubelet_pid = kubelet.listener(config.kubelet.device_plugin_dir / KUBELET_SOCKET)
+    server, gpus, pools, cards = await asyncio.gather(
+        _bounded("api", api.look(config, collect_needs(config)), api.Seen),
+        _bounded("vgpu", in_thread(lambda: devices.gpus(config), name="vgpu"), devices.Seen),
+        _bounded("lvm", devices.pools(config), devices.Seen),
+        _bounded("fpga", in_thread(lambda: devices.cards(config), name="fpga"), devices.Seen),
+    )
+    found = [*gpus.devices, *pools.devices, *cards.devices]
+    findings = [
+        *_about_file(config_file),
+        *await _blocking("service", lambda: service.check(config_file, kubelet_pid)),
+        *about_agent,
+        *await _blocking("agent", lambda: process.check_host(config, running=status is not None)),
+        *await _bounded("kubelet", kubelet.check(config, server.kubelet_version), list),
+        *await _blocking("rivals", lambda: kubelet.check_rivals(config, found)),
+        *gpus.findings,
+        *pools.findings,
+        *cards.findings,
+        *await _blocking("runtime", lambda: runtime.check(config, gpus, cards, server.runtime)),
+        *server.findings,
+        *await _bounded("certificates", certificates.check(config), list),
+    ]
+    return findings + (process.check_status(status, findings) if status else [])
+
+
+def _about_file(config_file: Path) -> Iterable[Finding]:
+    if config_file.exists():
+        yield configuration.ok(f"{config_file} is valid")
+    else:
+        yield configuration.ok(f"there is no {config_file}, so the defaults hold")
+    if os.geteuid() != 0:
+        yield configuration.warning("only root sees kubelet's sockets and the disks; use sudo")
+
+
+async def _blocking(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:
+    return await _bounded(name, in_thread(lambda: list(check()), name=name), list)
+
+
+async def _bounded(name: str, work: Awaitable[T], instead: Callable[[list[Finding]], T]) -> T:
+    try:
+        return await asyncio.wait_for(work, DEADLINE_SECONDS)
+    except TimeoutError:
+        text = f"no answer within {DEADLINE_SECONDS} s; look in `dmesg` for a device that hangs"
+    except (AgentError, OSError) as error:
+        text = describe(error)
+    return instead([Check(name).problem(text)])

@@ -1,0 +1,130 @@
+"""Kubelet's sockets and version, and whoever else has a socket beside them.
+
+Other plugins are only connected to, never called: some hand each update to just one listener,
+which has to be kubelet.
+"""
+
+import contextlib
+import re
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import msgspec
+
+from agent.config import Config
+from agent.core.devices import Device
+from agent.core.errors import AgentError
+from agent.doctor.findings import Check, Finding
+from agent.kubelet.checkpoint import FILE_NAME, Checkpoint
+from agent.kubelet.endpoint import KUBELET_SOCKET
+from agent.kubelet.pod_resources import PodResources
+from agent.plugins.fpga import names as fpga
+from agent.plugins.lvm.capacity import number_of
+from agent.plugins.vgpu import predecessor
+from agent.plugins.vgpu.slicing import gpu_named_by
+from agent.service.starter import find_other_pod_resources_socket
+
+OLDEST_VERSION = (1, 30)
+
+_OUR_SOCKET = re.compile(r"[a-z]+-[0-9a-f]{8}\.sock")
+_UCRED = struct.Struct("iII")  # pid, uid, gid
+
+kubelet, rivals = Check("kubelet"), Check("rivals")
+
+
+def listener(path: Path) -> int | None:
+    """The process that listens on a socket, or None if none does."""
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(str(path))
+        except OSError:
+            return None
+        peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
+    return int(_UCRED.unpack(peer)[0])
+
+
+async def check(config: Config, version: str) -> list[Finding]:
+    settings = config.kubelet
+    if not any(plugin.enabled for plugin in msgspec.structs.astuple(config.plugins)):
+        return [kubelet.ok("not needed, as every plugin is switched off")]
+    path = settings.device_plugin_dir / KUBELET_SOCKET
+    if listener(path) is None:
+        cause = f"nothing listens on {path}" if path.exists() else f"{path} does not exist"
+        return [kubelet.problem(cause, "start kubelet, or correct kubelet.devicePluginDir")]
+
+    findings = list(judge_version(version))
+    try:
+        await PodResources(settings.pod_resources_socket).list()
+    except AgentError as error:
+        other = find_other_pod_resources_socket()
+        remedy = f"set kubelet.podResourcesSocket to {other or 'the one in its --root-dir'}"
+        findings.append(kubelet.problem(str(error).partition("; ")[0], remedy))
+    try:
+        await Checkpoint(settings.device_plugin_dir).read()
+    except AgentError as error:
+        remedy = "drain the node, remove the file and restart kubelet"
+        findings.append(kubelet.problem(str(error), remedy))
+    return findings or [kubelet.ok(f"{version or 'it'} answers on both of its sockets")]
+
+
+def judge_version(version: str) -> Iterator[Finding]:
+    found = re.match(r"v?(\d+)\.(\d+)", version)
+    if found and (int(found[1]), int(found[2])) < OLDEST_VERSION:
+        oldest = ".".join(map(str, OLDEST_VERSION))
+        yield kubelet.warning(f"{version} is older than the agent is made for; upgrade to {oldest}")
+
+
+def check_rivals(config: Config, devices: Sequence[Device]) -> list[Finding]:
+    directory = config.kubelet.device_plugin_dir
+    others = {
+        path.name: pid
+        for path in sorted(directory.glob("*"))
+        if path.name != KUBELET_SOCKET
+        and not _OUR_SOCKET.fullmatch(path.name)
+        and (pid := listener(path)) is not None
+    }
+    registered = _registered_ids(directory / FILE_NAME) if others else {}
+    findings = []
+    for resource in sorted({device.resource for device in devices}):
+        ours = [device for device in devices if device.resource == resource]
+        suspects = [name for name in others if _is_usual_socket(name, resource, ours)]
+        if not suspects and _any_foreign(registered.get(resource) or (), devices):
+            suspects = list(others)
+        if suspects:
+            where = " or ".join(f"{name} (process {others[name]})" for name in suspects)
+            remedy = "remove its DaemonSet from this node, or switch our plugin off or rename ours"
+            findings.append(rivals.problem(f"another plugin serves {resource}, on {where}", remedy))
+    return findings or [rivals.ok("no other plugin serves one of our resource names")]
+
+
+def _is_usual_socket(name: str, resource: str, devices: Sequence[Device]) -> bool:
+    """Kubelet does not tell who serves what, but the plugins that we replace have their habits."""
+    if name in predecessor.SOCKETS:
+        return resource in predecessor.RESOURCES
+    if resource.startswith(fpga.PREFIX):
+        return name.startswith(fpga.DOMAIN)
+    stems = {resource.replace("/", "-"), *(device.name for device in devices)}
+    return name.removesuffix(".sock") in stems
+
+
+def _any_foreign(ids: Sequence[str], devices: Sequence[Device]) -> bool:
+    names = {name for device in devices for name in device.names}
+    return any(not number_of(each) and gpu_named_by(each) not in names for each in ids)
+
+
+class _Data(msgspec.Struct, rename="pascal"):
+    registered_devices: dict[str, list[str] | None] | None = None
+
+
+class _File(msgspec.Struct, rename="pascal"):
+    data: _Data
+
+
+def _registered_ids(checkpoint: Path) -> dict[str, list[str] | None]:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        data = msgspec.json.decode(checkpoint.read_bytes(), type=_File).data
+        return data.registered_devices or {}
+    return {}

@@ -1,0 +1,100 @@
+"""The agent itself: what a running one complains of, and what would stop a new one."""
+
+import errno
+import os
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from agent import __version__
+from agent.config import Config
+from agent.core.errors import AgentError
+from agent.core.settings import Address
+from agent.doctor.findings import Check, Finding
+from agent.telemetry.control import NotRunningError, fetch_status
+from agent.telemetry.status import ResourceStatus, Status
+
+agent = Check("agent")
+
+
+def ask_agent(config: Config) -> tuple[Status | None, list[Finding]]:
+    try:
+        status = fetch_status(config.runtime_dir)
+    except NotRunningError:
+        # Not a warning: a host is examined before its first start too. Where the service is
+        # installed and should run, the check of the service says so.
+        return None, [agent.ok("not running, so only the host is checked")]
+    except AgentError as error:
+        return None, [agent.problem(str(error))]
+    if status.version != __version__:
+        text = f"release {status.version} is running, but this command is {__version__}"
+        return status, [agent.warning(text, "run `device-agent install` to finish the upgrade")]
+    return status, [agent.ok(f"release {status.version} is running, as process {status.pid}")]
+
+
+def check_host(config: Config, *, running: bool) -> Iterator[Finding]:
+    for key, directory in (("stateDir", config.state_dir), ("runtimeDir", config.runtime_dir)):
+        if obstacle := unwritable(directory):
+            yield agent.problem(f"{key} {directory} {obstacle}; mend that, or set another {key}")
+    if running:
+        return  # the ports are then its own, and it says if it could not have them
+    addresses = {"http.listen": config.http.listen}
+    controllers = config.controllers
+    if controllers.webhook_server.cert_file:
+        addresses["controllers.webhookServer.listen"] = controllers.webhook_server.listen
+    for key, address in addresses.items():
+        yield from _port(key, address)
+
+
+def unwritable(directory: Path) -> str:
+    """Say what keeps us from writing in the directory, or from making it."""
+    nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        return f"cannot be used, as {nearest} is not a directory"
+    if not os.access(nearest, os.W_OK):
+        return f"cannot be written, as {nearest} is read-only"
+    return ""
+
+
+def _port(key: str, address: Address) -> Iterator[Finding]:
+    family = socket.AF_INET6 if ":" in (address.host or "") else socket.AF_INET
+    try:
+        socket.create_server((address.host or "", address.port), family=family).close()
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            remedy = f"see who has it with `ss -ltnp sport = :{address.port}`, or change {key}"
+            yield agent.problem(f"port {address.port} is already in use", remedy)
+        else:
+            yield agent.problem(f"cannot listen on {address}: {error.strerror}", f"correct {key}")
+
+
+def check_status(status: Status, known: Sequence[Finding]) -> list[Finding]:
+    """What only the running agent knows. What the look at the host has found is not said twice."""
+    said = [finding.message for finding in known if finding.level != "ok"]
+    findings = dict.fromkeys(_complaints(status))
+    return [new for new in findings if not any(old in new.message for old in said)]
+
+
+def _complaints(status: Status) -> Iterator[Finding]:
+    if status.config_error:
+        yield agent.problem(
+            "the last reload was refused, so it runs on an older configuration",
+            "the file is valid now: run `systemctl reload device-agent`",
+        )
+    for resource in status.resources:
+        yield from _about_resource(resource)
+    for part in status.parts:
+        if not part.up:
+            yield agent.problem(f"{part.name} is down: {part.error}")
+        for warning in part.report.warnings if part.report else ():
+            yield agent.warning(f"{part.name}: {warning}")
+    for name in status.cordons:
+        yield agent.warning(f"{name} is cordoned; when it is fit: `device-agent uncordon {name}`")
+
+
+def _about_resource(resource: ResourceStatus) -> Iterator[Finding]:
+    if resource.problem:
+        yield agent.problem(f"kubelet lacks {resource.name}: {resource.problem}")
+    for device in resource.devices:
+        if device.health == "unhealthy":
+            yield Check(resource.plugin).problem(f"{device.name} is unhealthy: {device.reason}")

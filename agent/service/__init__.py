@@ -1,0 +1,1 @@
+"""The agent as a service of this host: set up, upgraded, reached and removed."""

@@ -1,0 +1,101 @@
+"""Works out the steps from this host as it is to one that runs this program as a service.
+
+Each step is decided from what is really there, the running process included, so an installation
+that was interrupted is finished by the next, and a finished one has no steps.
+"""
+
+import contextlib
+import difflib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from agent.config import load_config
+from agent.core.errors import AgentError
+from agent.core.files import write_atomically
+from agent.service import program, unit
+from agent.service.starter import starter_config, survey_host
+from agent.service.steps import Step
+from agent.service.systemctl import last_log_lines, properties, running_build, systemctl
+
+
+def plan_install(command: Path, config_file: Path) -> list[Step]:
+    """Raise `ConfigError`, with nothing changed, if this release cannot use the file."""
+    loaded = properties()
+    if loaded.get("LoadState") == "masked":
+        raise AgentError(f"{unit.NAME} is masked; run `systemctl unmask device-agent` first")
+    shipped = unit.shipped_unit()
+    build = program.build_id(shipped, str(command), str(config_file))
+    old, new = unit.installed_unit(), unit.render_unit(shipped, command, config_file, build)
+
+    steps = list(_configuration(config_file))
+    running = loaded.get("ActiveState") in ("active", "reloading")
+    must_start = not running or old != new or running_build(loaded) not in (build, None)
+    if must_start:
+        steps.append(Step(f"compile {program.PACKAGE}", program.warm_up))
+    if old != new:
+        steps.append(Step(f"write {unit.FILE}", lambda: _write_unit(old, new), _diff(old, new)))
+    if loaded.get("UnitFileState") != "enabled":
+        steps.append(Step(f"enable {unit.NAME}", lambda: systemctl("enable", unit.NAME)))
+    if must_start:
+        fallback = old if running and _starts_differently(old, new) else ""
+        title = f"{'restart' if running else 'start'} {unit.NAME}"
+        steps.append(Step(title, lambda: _start(fallback)))
+    return [*steps, *_link(command)]
+
+
+def _configuration(config_file: Path) -> Iterator[Step]:
+    if os.path.lexists(config_file):
+        load_config(config_file)
+        return
+    text = starter_config(survey_host())
+    yield Step(f"write {config_file}", lambda: write_atomically(config_file, text.encode()), text)
+
+
+def _link(command: Path) -> Iterator[Step]:
+    """Put the command on root's PATH. A file of that name is somebody else's, and stays."""
+    link = unit.COMMAND_LINK
+
+    def make() -> None:
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.unlink(missing_ok=True)
+        link.symlink_to(command)
+
+    if link.resolve() != command and (link.is_symlink() or not link.exists()):
+        yield Step(f"link {link} to {command}", make)
+
+
+def _write_unit(old: str, new: str) -> None:
+    if old:
+        write_atomically(unit.PREVIOUS_FILE, old.encode())
+    write_atomically(unit.FILE, new.encode())
+
+
+def _diff(old: str, new: str) -> str:
+    changes = list(difflib.unified_diff(old.splitlines(), new.splitlines(), n=0, lineterm=""))
+    return "\n".join(line for line in changes[2:] if line[0] != "@") if old else new
+
+
+def _starts_differently(old: str, new: str) -> bool:
+    """After an upgrade in place the old unit would only start the new code again."""
+    return any(read(old) != read(new) for read in (unit.command_of, unit.config_file_of))
+
+
+def _start(fallback: str) -> None:
+    """Return once the agent is ready. If it never is, go back to the unit `fallback`, if any."""
+    try:
+        _restart()
+    except AgentError:
+        lines = ["the agent did not become ready. Its last words:"]
+        lines += [f"  {line}" for line in last_log_lines()]
+        if fallback:
+            write_atomically(unit.FILE, fallback.encode())
+            with contextlib.suppress(AgentError):
+                _restart()
+                lines.append(f"The service runs {unit.command_of(fallback)} again, as before.")
+        raise AgentError("\n".join(lines)) from None
+
+
+def _restart() -> None:
+    systemctl("daemon-reload")
+    systemctl("restart", unit.NAME)

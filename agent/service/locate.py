@@ -1,0 +1,43 @@
+"""Finds the running agent, also when its configuration file has gone bad since it started."""
+
+import contextlib
+from pathlib import Path
+
+import yaml
+
+from agent.config import Config, load_config
+from agent.core.errors import ConfigError
+from agent.core.yaml_document import read_document
+from agent.telemetry.control import SOCKET_NAME
+
+
+def find_runtime_dir(config_file: Path) -> tuple[Path, str]:
+    """Return the directory of the control socket, and a warning if the file is bad.
+
+    A bad file and no agent is a `ConfigError`: the one is the likely cause of the other.
+    """
+    try:
+        return load_config(config_file).runtime_dir, ""
+    except ConfigError:
+        directory = _as_written(config_file) or Config().runtime_dir
+        if not config_file.exists() or _is_absent(directory / SOCKET_NAME):
+            raise
+    return directory, (
+        f"{config_file} is bad (`device-agent config` says why); asking the agent in {directory}"
+    )
+
+
+def _as_written(config_file: Path) -> Path | None:
+    with contextlib.suppress(ConfigError, OSError):
+        root = read_document(config_file)
+        for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+            if key.value == "runtimeDir" and str(value.value).startswith("/"):
+                return Path(value.value)
+    return None
+
+
+def _is_absent(path: Path) -> bool:
+    try:
+        return not path.exists()
+    except OSError:
+        return False  # only root may look, and asking the agent will say so

@@ -1,0 +1,64 @@
+"""The installed program: where it is, which build it is, and whether root should run it."""
+
+import compileall
+import hashlib
+import importlib.metadata
+import stat
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import agent
+from agent.core.errors import AgentError
+
+PACKAGE = Path(agent.__file__).parent
+_STARTING_MODULES = "agent.app, agent.telemetry.http, agent.cluster.session"
+
+
+def find_command() -> Path:
+    """Our own script, behind any link that pipx, uv or an earlier `install` has made."""
+    called = Path(sys.argv[0])
+    script = Path(sysconfig.get_path("scripts")) / "device-agent"
+    command = called if called.name == script.name else script
+    if not command.is_file():
+        raise AgentError(f"{command} does not exist; install the package with pip, pipx or uv")
+    return command.resolve()
+
+
+def build_id(*also: str) -> str:
+    """The version, and a digest that differs once the code, a library, Python or `also` does."""
+    libraries = sorted(f"{each.name} {each.version}" for each in importlib.metadata.distributions())
+    digest = hashlib.sha256("\n".join([sys.version, *libraries, *also]).encode(errors="replace"))
+    for source in sorted(PACKAGE.rglob("*.py")):
+        digest.update(source.read_bytes())
+    return f"{agent.__version__}-{digest.hexdigest()[:8]}"
+
+
+def warm_up() -> None:
+    """Prove that the agent imports, and leave its bytecode behind.
+
+    uv compiles nothing, and compiling at the first start would stretch the gap of an upgrade, in
+    which kubelet refuses new pods, to seconds.
+    """
+    compileall.compile_dir(PACKAGE, quiet=2)
+    # -E: the service gets none of our environment.
+    command = [sys.executable, "-E", "-P", "-c", f"import {_STARTING_MODULES}"]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        cause = done.stderr.strip().rpartition("\n")[2]
+        raise AgentError(f"this installation cannot start ({cause}); install the package again")
+
+
+def open_to_others(*files: Path) -> Path | None:
+    """The first directory or file through which a user other than root could replace these."""
+    for file in files:
+        for path in (*reversed(file.parents), file):
+            try:
+                found = path.stat()
+            except OSError:
+                break
+            shared = found.st_mode & stat.S_IWOTH and not found.st_mode & stat.S_ISVTX
+            if found.st_uid != 0 or shared:
+                return path
+    return None

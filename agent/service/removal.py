@@ -1,0 +1,64 @@
+"""Takes the service off the host. Configuration and state stay: running pods mount some of it."""
+
+import asyncio
+import contextlib
+from collections import Counter
+
+from agent.config import Config
+from agent.core.errors import AgentError
+from agent.service import unit
+from agent.service.steps import Step
+from agent.service.systemctl import systemctl
+from agent.telemetry.control import fetch_status
+from agent.telemetry.status_text import name_holder
+
+
+def plan_uninstall() -> list[Step]:
+    if not unit.installed_unit():
+        return []
+    return [
+        Step(f"stop and disable {unit.NAME}", lambda: systemctl("disable", "--now", unit.NAME)),
+        Step(f"remove {unit.FILE}", _remove_unit),
+    ]
+
+
+def describe_holders(config: Config) -> list[str]:
+    """Say who holds devices: as the agent knows it, or else as kubelet last wrote it down."""
+    held: Counter[tuple[str, str]] = Counter()
+    try:
+        for resource in fetch_status(config.runtime_dir).resources:
+            for holder in (holder for device in resource.devices for holder in device.holders):
+                held[name_holder(holder), resource.name] += holder.count
+    except AgentError:
+        held = asyncio.run(_held_by_checkpoint(config))
+    return [f"{who}: {count} {resource}" for (who, resource), count in sorted(held.items())]
+
+
+async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
+    from agent.kubelet.checkpoint import Checkpoint
+    from agent.kubelet.pod_resources import PodResources
+    from agent.plugins.fpga.names import PREFIX
+
+    ours = config.plugins.vgpu.resource_names | {p.resource for p in config.plugins.lvm.pools}
+    holdings, listing = None, None
+    with contextlib.suppress(AgentError):
+        holdings = await Checkpoint(config.kubelet.device_plugin_dir).read()
+        listing = await PodResources(config.kubelet.pod_resources_socket).list()
+    held: Counter[tuple[str, str]] = Counter()
+    for holding in holdings or ():
+        # The checkpoint keeps pods that have ended, so kubelet's own list decides if there is one.
+        pod = listing and listing.holders.get((holding.resource, holding.ids[0]))
+        if (holding.resource in ours or holding.resource.startswith(PREFIX)) and (
+            pod or not listing
+        ):
+            name = "/".join(pod) if pod else f"pod {holding.pod_uid}"
+            held[f"{name} ({holding.container})", holding.resource] += len(holding.ids)
+    return held
+
+
+def _remove_unit() -> None:
+    unit.FILE.unlink()
+    unit.PREVIOUS_FILE.unlink(missing_ok=True)
+    systemctl("daemon-reload")
+    with contextlib.suppress(AgentError):  # it fails unless the unit had failed
+        systemctl("reset-failed", unit.NAME)

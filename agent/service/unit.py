@@ -1,0 +1,99 @@
+"""The text of the systemd unit: made from the shipped one, and read back."""
+
+import re
+import shlex
+from pathlib import Path
+
+import agent
+from agent import DEFAULT_CONFIG
+from agent.core.errors import AgentError
+
+NAME = "device-agent.service"
+FILE = Path("/etc/systemd/system") / NAME
+PREVIOUS_FILE = FILE.with_name(f"{NAME}.previous")
+COMMAND_LINK = Path("/usr/local/bin/device-agent")
+"""The command as the shipped unit names it, and where `install` puts a link to the real one."""
+BUILD_VARIABLE = "DEVICE_AGENT_BUILD"
+
+_HEADER = (
+    "# Written by `device-agent install`, which writes it again at each upgrade.\n"
+    "# Make your own changes with `systemctl edit device-agent`.\n"
+)
+
+
+def shipped_unit() -> str:
+    """A wheel has it inside the package, a checkout beside it."""
+    package = Path(agent.__file__).parent
+    places = (package / NAME, package.parent / "systemd" / NAME)
+    return next(filter(Path.exists, places), places[0]).read_text()
+
+
+def render_unit(shipped: str, command: Path, config_file: Path, build: str) -> str:
+    """`build` goes into the environment, so that a running agent shows what it was started from."""
+    program = _program(command)
+    options = "" if config_file == DEFAULT_CONFIG else f" --config {_argument(config_file)}"
+    lines = []
+    for line in shipped.splitlines():
+        key, found, rest = line.partition(f"={COMMAND_LINK} ")
+        lines.append(f"{key}={program} {rest}{options}" if found else line)
+        if key == "ExecStart":
+            lines.append(f"Environment={BUILD_VARIABLE}={build}")
+    return _HEADER + "\n".join(lines) + "\n"
+
+
+def installed_unit() -> str:
+    """The unit file's text, or "" if there is none."""
+    try:
+        return FILE.read_text(errors="replace")
+    except FileNotFoundError:
+        return ""
+
+
+def command_of(unit: str) -> Path | None:
+    words = _start_words(unit)
+    return Path(words[0]) if words else None
+
+
+def config_file_of(unit: str) -> Path:
+    words = [word.replace("$$", "$") for word in _start_words(unit)]
+    for word, following in zip(words, [*words[1:], ""], strict=False):
+        if word == "--config" and following:
+            return Path(following)
+        if word.startswith("--config="):
+            return Path(word.removeprefix("--config="))
+    return DEFAULT_CONFIG
+
+
+def config_file_in_use(given: Path) -> Path:
+    """Without --config, an installed service keeps the file that it has."""
+    # argparse hands on its default itself, and an equal path only if one was typed.
+    return config_file_of(installed_unit()) if given is DEFAULT_CONFIG else given
+
+
+def _start_words(unit: str) -> list[str]:
+    found = re.search(r"^ExecStart=(.+)$", unit, re.MULTILINE)
+    try:
+        return shlex.split(found[1].replace("%%", "%")) if found else []
+    except ValueError:
+        return []
+
+
+def _program(command: Path) -> str:
+    if re.search(r"""["'\\]""", str(command)):
+        raise AgentError(
+            f"systemd runs no program whose path has a quote or a backslash, as {command} has; "
+            "install into another directory"
+        )
+    return _quoted(str(command))  # systemd expands no variable in the program's path
+
+
+def _argument(path: Path) -> str:
+    return _quoted(str(path).replace("$", "$$"))
+
+
+def _quoted(text: str) -> str:
+    if not text.isprintable():
+        raise AgentError(f"a unit cannot name the path {text!r}; use one of printable characters")
+    if re.fullmatch(r"[-\w./+@]+", text, re.ASCII):
+        return text
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%") + '"'

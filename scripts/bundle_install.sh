@@ -1,0 +1,48 @@
+#!/bin/sh
+# Installs this bundle into a directory of its own, then runs its `device-agent install` with the
+# arguments given here. Earlier releases stay where they are, for a rollback.
+#
+#   PYTHON  the Python to use (default: the host's)
+#   PREFIX  where the releases are kept (default: /opt/device-agent)
+set -eu
+umask 022
+
+bundle=$(dirname "$(readlink -f "$0")")
+target=${PREFIX:-/opt/device-agent}/@RELEASE@
+pythons="@PYTHONS@"
+
+fail() {
+    echo "install: $1" >&2
+    exit 1
+}
+
+fits() {
+    "$1" -c 'import sys; sys.exit("%d.%d" % sys.version_info[:2] not in sys.argv)' $pythons \
+        2>/dev/null
+}
+
+find_python() {
+    if [ -n "${PYTHON:-}" ]; then
+        fits "$PYTHON" && echo "$PYTHON"
+        return
+    fi
+    for version in 3 $pythons; do
+        fits "python$version" && echo "python$version" && return
+    done
+}
+
+# The mark comes last, so an interrupted installation is begun anew.
+if [ ! -e "$target/.complete" ] || ! fits "$target/bin/python"; then
+    python=$(find_python) ||
+        fail "this bundle needs Python $pythons; see \"An older Python\" in $bundle/docs/install.md"
+    mkdir -p "$target" || fail "run this with sudo"
+    echo "unpack the agent into $target"
+    "$python" -m venv --clear --without-pip "$target"
+    PIP_CONFIG_FILE=/dev/null "$target/bin/python" -I "$bundle/pip.whl/pip" --isolated install \
+        --quiet --disable-pip-version-check --no-cache-dir --no-warn-script-location \
+        --no-index --find-links "$bundle/wheels" --no-deps --require-hashes \
+        --requirement "$bundle/requirements.txt" ||
+        fail "the wheels did not install; check that the bundle is whole, and for $(uname -m)"
+    touch "$target/.complete"
+fi
+exec "$target/bin/device-agent" install "$@"
