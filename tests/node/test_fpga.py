@@ -11,6 +11,7 @@ from tests.support.fpga import (
     NLB0,
     NLB3,
     REGION,
+    Fpgas,
     NodeFpgas,
     build_ioctl,
     one_card,
@@ -135,3 +136,22 @@ def test_a_reprogrammed_port_moves_to_its_new_resource_once_free(cluster, start_
 
     holder.delete()
     assert nodes_in(waiting.wait_running(), fpgas) == ["dfl-port.0"]
+
+
+def test_a_cordon_stays_with_its_card_when_the_kernel_renumbers(start_agent, tmp_path):
+    fpgas = Fpgas(tmp_path)
+    fpgas.add_card(ARRIA10, NLB0)
+    fpgas.add_card(ARRIA10, NLB3)
+    agent = start_agent({"host": fpgas.host})
+    agent.cli("cordon", "dfl-port.0")
+    agent.stop()
+
+    first, second = fpgas.directories["dfl-port.0"], fpgas.directories["dfl-port.1"]
+    first.rename(first.with_name(second.name))
+    second.rename(second.with_name(first.name))
+    agent.start()
+
+    agent.wait_metric("device_agent_devices", 1, resource=AF_NLB3, health="healthy")
+    assert not agent.metric("device_agent_devices", resource=AF_NLB0, health="healthy")
+    agent.cli("uncordon", "0000:81:00.0")
+    agent.wait_metric("device_agent_devices", 1, resource=AF_NLB0, health="healthy")

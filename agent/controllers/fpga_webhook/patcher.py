@@ -13,11 +13,18 @@ from agent.controllers.fpga_webhook.mappings import Catalogue
 from agent.controllers.fpga_webhook.pod import Container, Pod
 from agent.plugins.fpga.names import AFU_VARIABLE, REGION_VARIABLE, region_resource
 
+# Reviews run on the loop that also answers kubelet, and before the API server validates the pod.
+# Each container can add 512 variables, so their number must be bounded too.
+MAX_CONTAINERS = 128
+
 
 def patch_pod(pod: Pod, catalogue: Catalogue) -> list[Json]:
     """Raise `RefusalError` if any container may not have what it asks for."""
+    containers = list(pod.fpga_containers())
+    if len(containers) > MAX_CONTAINERS:
+        raise RefusalError("bad_quantity", f"ask for FPGAs in at most {MAX_CONTAINERS} containers")
     patch: list[Json] = []
-    for pointer, container in pod.fpga_containers():
+    for pointer, container in containers:
         try:
             claims = read_claims(container, catalogue)
         except RefusalError as error:

@@ -135,6 +135,12 @@ def amounts(limit, request):
         pytest.param(amounts("x", True), "bad_quantity", "whole number", id="no-quantity"),
         pytest.param(pod({"nlb0": "1E"}), "bad_quantity", "at most 256", id="huge"),
         pytest.param(pod({"nlb0": 200, "big": 57}), "bad_quantity", "256", id="too-many-in-all"),
+        pytest.param(
+            pod({"nlb0": 1}, initContainers=[container({"nlb0": 256})] * 128),
+            "bad_quantity",
+            "at most 128 containers",
+            id="too-many-containers",
+        ),
         pytest.param(pod({"elsewhere": 1}), "unknown_resource", "elsewhere", id="other-namespace"),
         pytest.param(
             pod({AF_NLB0: 1, "z": 1}), "unknown_resource", "/z is", id="after-a-real-name"
