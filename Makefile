@@ -15,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command "make lock"
 
-.PHONY: help demo test lint unit node tools lock protos bench soak bundle
+.PHONY: help demo test lint unit node tools lock protos reference bench soak bundle
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -52,6 +52,9 @@ bundle: $(VENV)/dev.installed ## Build an archive that installs without a networ
 
 protos: $(VENV)/dev.installed ## Generate the kubelet API from protos/
 	$(BIN)/python scripts/generate_protos.py
+
+reference: $(VENV)/dev.installed ## Generate the configuration reference from the settings
+	$(BIN)/python scripts/generate_reference.py
 
 lock: $(VENV)/dev.installed ## Bring the locks in line with pyproject.toml; ARGS=--upgrade for newer
 	$(COMPILE) pyproject.toml -o requirements/runtime.lock $(ARGS)
