@@ -103,11 +103,14 @@ class Check:
             running.cancel()
 
     async def check_discovery(self, what: str, rows: list[Row]) -> list[tuple[Device, Row]]:
-        inventory = await self.until(lambda found: len(found.devices) >= len(rows))
+        inventory = await self.until(
+            lambda found: sum(not device.withheld for device in found.devices) >= len(rows)
+        )
         for note in inventory.notes:
             print(f"note {note}")
         theirs = {row["uuid"]: row for row in rows}
-        self.compare(what, sorted(device.name for device in inventory.devices), sorted(theirs))
+        ours = [each.name for each in inventory.devices if each.healthy and not each.withheld]
+        self.compare(what, sorted(ours), sorted(theirs))
         return [(each, theirs[each.name]) for each in inventory.devices if each.name in theirs]
 
     def check_gpu(self, device: Device, row: Row) -> None:

@@ -209,7 +209,8 @@ def test_a_node_is_taken_over_with_no_pod_lost_and_no_gpu_oversold(cluster, make
     nvml = StandInNvml(tmp_path / "nvml", 4)
     whole, sliced, named, real = nvml.uuids
     old_ids = [f"{whole}={whole}", f"{sliced}::7={sliced}", f"{named}-0={real}"]
-    old = cluster.spawn(sys.executable, old_gpu_plugin.__file__, *old_ids, log=tmp_path / "old.log")
+    command = (sys.executable, "-P", old_gpu_plugin.__file__, *old_ids)
+    old = cluster.spawn(*command, log=tmp_path / "old.log")
     cluster.wait_allocatable(GPU, 3)
     holders = {gpus_of(pod)[0]: pod for pod in run_pods(cluster, "old-0", "old-1", "old-2")}
     queued = [cluster.create_pod(f"queued-{n}", {GPU: 1}) for n in range(2)]
@@ -290,3 +291,4 @@ def test_a_cordoned_plugin_lets_the_driver_be_upgraded(cluster, serve):
 
     cluster.wait_allocatable(GPU, 2)
     assert (pod.phase(), pod.restarts()) == ("Running", 0)
+    assert node_events(cluster) == [], "a cordon is no fault"

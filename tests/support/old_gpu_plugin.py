@@ -1,4 +1,4 @@
-"""Stands in for the plugin that a node ran before: `python old_gpu_plugin.py ID=UUID ...`.
+"""Stands in for the plugin that a node ran before: `python -P old_gpu_plugin.py ID=UUID ...`.
 
 It serves the IDs as nvidia.com/gpu on nvidia-gpu.sock, and gives for each the GPU named beside it.
 """

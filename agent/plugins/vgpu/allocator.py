@@ -24,7 +24,7 @@ from agent.plugins.vgpu.stakes import record_of
 class Allocator:
     def __init__(self, settings: VgpuSettings, bus: Bus, fleet: Fleet) -> None:
         self.cuts: dict[str, Cut] = {}
-        """By UUID, in PCI order. They outlast a cordon, for the IDs that it has just withdrawn."""
+        """By UUID, in PCI order."""
         self._settings = settings
         self._bus = bus
         self._fleet = fleet
@@ -36,7 +36,7 @@ class Allocator:
     def follow_fleet(self) -> None:
         """Cut anew only the GPUs that changed: whoever compares inventories knows the old IDs."""
         gpus, links = self._fleet.gpus, self._fleet.links
-        if not gpus or (gpus == self._gpus and links is self._links):
+        if gpus == self._gpus and links is self._links:
             return
         self.cuts = {
             gpu.uuid: self.cuts[gpu.uuid]
@@ -120,14 +120,16 @@ class Allocator:
             return self._table.assign(tickets, usable, placement, numa_nodes)
 
     def _usable(self, resource: str, *, if_need_be: bool = False) -> list[Cut]:
-        draining = {
+        withdrawn = {
             standing.device.name
             for standing in self._draining(resource)
             if not (if_need_be and standing.cordoned)
         }
+        if not if_need_be:
+            withdrawn |= self._fleet.unconfirmed
         ails = self._fleet.is_broken if if_need_be else self._fleet.ailment
         return [
             cut
             for uuid, cut in self.cuts.items()
-            if cut.resource == resource and uuid not in draining and not ails(uuid)
+            if cut.resource == resource and uuid not in withdrawn and not ails(uuid)
         ]

@@ -18,6 +18,7 @@ from agent.telemetry.metrics import Metrics
 class Memory(Struct, frozen=True):
     """What outlasts a restart of the agent, but not a reboot."""
 
+    boot_id: str = ""
     gpus: dict[str, Gpu] = {}
     faults: dict[str, Fault] = {}
 
@@ -33,29 +34,32 @@ class Fleet:
         changed: Callable[[], None],
     ) -> None:
         self.gpus: dict[str, Gpu] = {}
+        self.unconfirmed: set[str] = set()
+        """GPUs from before a restart or a cordon, which have neither answered nor failed since."""
         self.readings: dict[str, Reading] = {}
         self.links: Links = {}
         self.problem = ""
         self._faults: dict[str, Fault] = {}
         self._silent: dict[str, str] = {}
-        self._remembered: dict[str, Gpu] = {}
+        self._may_have_changed = False
         self._settings = settings
         self._cordons = cordons
         self._metrics = metrics
         self._changed = changed
 
-    def memory(self) -> Memory:
-        return Memory(self._remembered | self.gpus, dict(self._faults))
+    def memory(self, boot_id: str) -> Memory:
+        return Memory(boot_id, dict(self.gpus), dict(self._faults))
 
     def recall(self, memory: Memory) -> None:
-        """Remembered GPUs are listed once a scan has said whether they still answer."""
-        self._remembered = dict(memory.gpus)
+        self.unconfirmed |= memory.gpus.keys() - self.gpus.keys()
+        self.gpus = memory.gpus | self.gpus
         self._faults = memory.faults | self._faults
 
-    def forget_gpus(self) -> None:
+    def lose_sight(self) -> None:
         """The driver is being let go, and other GPUs may be there when it is back."""
-        self.gpus, self.readings, self._remembered, self._silent = {}, {}, {}, {}
-        self.problem = ""
+        self.unconfirmed = set(self.gpus)
+        self.readings, self.problem = {}, ""
+        self._may_have_changed = True
 
     def clear_uncordoned(self) -> None:
         self._faults = {
@@ -76,6 +80,7 @@ class Fleet:
     def on_probe(self, gpu: Gpu, reading: Reading) -> None:
         uuid = gpu.uuid
         self.gpus[uuid], self.readings[uuid] = gpu, reading
+        self.unconfirmed.discard(uuid)
         self._silent.pop(uuid, None)
         fault, now, uncordons = (
             self._faults.pop(uuid, None),
@@ -89,8 +94,10 @@ class Fleet:
         self._changed()
 
     def on_scan(self, answered: set[str], errors: Mapping[str, str], problem: str) -> None:
-        self.gpus, self._remembered = self._remembered | self.gpus, {}
-        self.problem = problem
+        self.unconfirmed, self.problem = set(), problem
+        if self._may_have_changed and not problem:
+            self._may_have_changed = False
+            self.gpus = {uuid: self.gpus[uuid] for uuid in answered | errors.keys()}
         for uuid in self.gpus.keys() - answered:
             self.readings.pop(uuid, None)
             if uuid in errors:

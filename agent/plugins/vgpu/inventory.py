@@ -9,12 +9,17 @@ from agent.plugins.vgpu.settings import VgpuSettings
 from agent.plugins.vgpu.slicing import HIDDEN, Cut, idle_overrides
 
 
-def device_of(cut: Cut, ailment: str, surplus: Set[str]) -> Device:
-    gpu, ids, reason = cut.gpu, cut.ids, cut.left_out or ailment
-    withheld = tuple(i for i in ids if i in surplus) if surplus else ()
-    if withheld:
+def device_of(cut: Cut, ailment: str, surplus: Set[str], *, confirmed: bool) -> Device:
+    """`surplus` are the tickets of legacy mode that no slice is left for."""
+    gpu, ids, reason = cut.gpu, cut.ids, cut.left_out
+    withheld: tuple[str, ...] = ()
+    if cut.left_out:
+        ailment = ""  # its faults are no concern of Kubernetes
+    elif not confirmed:
+        ids, withheld, reason = (), ids, "waiting for its first answer"
+    elif surplus and (withheld := tuple(i for i in ids if i in surplus)):
         ids = tuple(i for i in ids if i not in surplus)
-        reason = reason or f"{len(withheld)} slices are used under the IDs of a withdrawn GPU"
+        reason = f"{len(withheld)} of its slices are in use under the IDs of a withdrawn GPU"
     return Device(
         name=gpu.uuid,
         resource=cut.resource,

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NoReturn
 
 import structlog
@@ -11,7 +12,7 @@ from asyncinotify import Mask
 from prometheus_client.metrics_core import Metric
 
 from agent.core.bus import Topic, Wakeup, subscribe
-from agent.core.devices import Answer, Holding, Inventory, Stake
+from agent.core.devices import Answer, Device, Holding, Inventory, Stake
 from agent.core.offers import owns
 from agent.core.settings import Paths
 from agent.core.store import Store, StoreError
@@ -29,7 +30,7 @@ from agent.plugins.vgpu.monitor import Monitor
 from agent.plugins.vgpu.nvml import SystemNvml
 from agent.plugins.vgpu.processes import Owner, owner_of
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.plugins.vgpu.slicing import node_labels
+from agent.plugins.vgpu.slicing import Cut, node_labels
 from agent.plugins.vgpu.stakes import stakes_of
 from agent.telemetry.metrics import Metrics
 
@@ -89,7 +90,9 @@ class VgpuPlugin:
 
     async def run(self, publish: Callable[[Inventory], None]) -> None:
         self._publish, self._scanned = publish, False
-        saved = await self._store.load() or Memory()
+        saved, boot_id = await self._store.load(), _boot_id(self._paths.proc)
+        if saved is None or saved.boot_id != boot_id:
+            saved = Memory(boot_id)
         self._fleet.recall(saved)
         self._fleet.clear_uncordoned()
         await self._prepare_host()
@@ -113,7 +116,6 @@ class VgpuPlugin:
         if not (self._scanned or self._predecessor or self._inventory.standby):
             return
         cuts = list(self._allocator.cuts.values())
-        present = [cut for cut in cuts if cut.gpu.uuid in self._fleet.gpus]
         surplus = self._allocator.surplus_tickets()
         notes = [self._cordon_note, self._fleet.problem]
         if self._predecessor:
@@ -122,19 +124,19 @@ class VgpuPlugin:
                 "waiting, and taking over when it is gone"
             )
         self._inventory = Inventory(
-            devices=tuple(
-                device_of(
-                    cut, self._fleet.ailment(cut.gpu.uuid) or self._host.limits_problem, surplus
-                )
-                for cut in present
-            ),
-            notes=(*filter(None, notes), *advice(self._settings, present, self._host)),
+            devices=tuple(self._device(cut, surplus) for cut in cuts),
+            notes=(*filter(None, notes), *advice(self._settings, cuts, self._host)),
             labels=node_labels(cuts),
             standby=bool(self._predecessor),
             pending=not self._scanned,
         )
         self._publish(self._inventory)
         self._chores.set()
+
+    def _device(self, cut: Cut, surplus: set[str]) -> Device:
+        uuid = cut.gpu.uuid
+        ailment = self._fleet.ailment(uuid) or self._host.limits_problem
+        return device_of(cut, ailment, surplus, confirmed=uuid not in self._fleet.unconfirmed)
 
     async def _drive(self) -> NoReturn:
         """Keep NVML open, except while the whole plugin is cordoned."""
@@ -145,7 +147,7 @@ class VgpuPlugin:
                     monitor = group.create_task(self._monitor.run())
                     await self._until(self._is_cordoned)
                     monitor.cancel()
-            self._fleet.forget_gpus()
+            self._fleet.lose_sight()
             async with asyncio.TaskGroup() as group:
                 closing = group.create_task(self._report_closing())
                 await self._until(lambda: not self._is_cordoned())
@@ -226,7 +228,7 @@ class VgpuPlugin:
         logged: Sequence[str] = ()
         while await self._chores.wait():
             await asyncio.sleep(CHORES_DELAY_SECONDS)
-            if (memory := self._fleet.memory()) != saved:
+            if (memory := self._fleet.memory(saved.boot_id)) != saved:
                 try:
                     await self._store.save(memory)
                     saved, complaint = memory, ""
@@ -253,9 +255,16 @@ class VgpuPlugin:
                 )
 
     def _gauges(self) -> Iterator[Metric]:
-        fleet, holdings = self._fleet, self._bus.holdings.value
-        cuts = {uuid: cut for uuid, cut in self._allocator.cuts.items() if uuid in fleet.gpus}
+        fleet, cuts, holdings = self._fleet, self._allocator.cuts, self._bus.holdings.value
         ours = [held for held in holdings if self.serves(held.resource) or owns(self, held)]
         yield from usage.gpu_gauges(list(cuts.values()), fleet.readings)
         yield from usage.holder_gauges(cuts, ours)
         yield usage.process_gauge(fleet.readings, self._owners, holdings)
+
+
+def _boot_id(proc: Path) -> str:
+    """Tells one boot from the next even if `runtimeDir` was put on a disk."""
+    try:
+        return (proc / "sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return ""

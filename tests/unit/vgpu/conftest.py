@@ -107,6 +107,8 @@ class Rig:
         old = self.bus.cordons.value
         counts = {**old.uncordons, name: old.uncordons.get(name, 0) + 1}
         self.bus.cordons.publish(Cordons(old.names - {name}, counts))
+        if self._task:
+            self._publish(self.inventory)
 
     def _publish(self, inventory):
         self.inventory = inventory

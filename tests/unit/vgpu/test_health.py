@@ -6,6 +6,7 @@ from agent.core.errors import AllocationError
 from agent.core.offers import Health
 from agent.core.settings import Duration
 from agent.plugins.vgpu import monitor
+from agent.plugins.vgpu.settings import Override
 from tests.support.nvml import FakeGpu
 from tests.unit.vgpu.making import GPU, A, B, C
 
@@ -64,7 +65,9 @@ def saved(rig):
     return file.read_bytes() if file.exists() else b""
 
 
-@pytest.mark.parametrize("remedy", ["uncordon", "uncordon-plugin", "reboot", "reset"])
+@pytest.mark.parametrize(
+    "remedy", ["uncordon", "uncordon-plugin", "reboot", "new-boot-id", "reset"]
+)
 async def test_a_grave_fault_outlasts_a_restart_until_it_is_remedied(rig, remedy):
     rig.install([FakeGpu(recovery_action=0), FakeGpu()])
     rig.uncordon(A)
@@ -80,6 +83,10 @@ async def test_a_grave_fault_outlasts_a_restart_until_it_is_remedied(rig, remedy
     if remedy == "reboot":
         await rig.stop()
         (rig.paths.runtime_dir / "vgpu.json").unlink()
+        await rig.start()
+    elif remedy == "new-boot-id":
+        (rig.paths.proc / "sys/kernel/random").mkdir(parents=True)
+        (rig.paths.proc / "sys/kernel/random/boot_id").write_text("another")
         await rig.start()
     elif remedy == "reset":
         rig.nvml.change(0, recovery_action=1)
@@ -220,7 +227,7 @@ async def test_a_cordoned_plugin_keeps_nvml_shut_also_after_a_restart(rig):
     await rig.until(lambda: "NVML is shut down" in rig.notes)
     assert not rig.nvml.is_open()
     rig.uncordon("vgpu")
-    await rig.until_healthy(True, True)
+    await rig.until(lambda: len(rig.listed()) == 4)
 
 
 async def test_a_cordon_says_when_a_hung_call_keeps_nvml_open(rig, monkeypatch):
@@ -233,3 +240,39 @@ async def test_a_cordon_says_when_a_hung_call_keeps_nvml_open(rig, monkeypatch):
     assert rig.nvml.is_open()
     rig.nvml.heal()
     await rig.until(lambda: "NVML is shut down" in rig.notes)
+
+
+async def test_a_gpu_that_is_slow_after_a_restart_keeps_its_holders_and_gets_no_more(
+    rig, monkeypatch
+):
+    monkeypatch.setattr(monitor, "STRAGGLER_SECONDS", 0.02)
+    monkeypatch.setattr(monitor, "CALL_SECONDS", 60)
+    await rig.start()
+    await rig.until(lambda: B.encode() in saved(rig) and A.encode() in saved(rig))
+    await rig.hold(f"{A}::0")
+    rig.nvml.hang(0)
+    await rig.start()
+    await rig.until(lambda: rig.listed() == {f"{A}::0", f"{B}::0", f"{B}::1"})
+    await rig.until_healthy(True, True)
+
+
+async def test_after_uncordon_a_gpu_is_offered_once_it_answers_and_a_removed_one_is_forgotten(rig):
+    await rig.start()
+    rig.cordon("vgpu")
+    await rig.until(lambda: "NVML is shut down" in rig.notes)
+    rig.nvml.gpus.pop()
+    rig.nvml.hang(None, "nvmlInitWithFlags")
+    rig.uncordon("vgpu")
+    await rig.until(lambda: len(rig.listed(Health.UNHEALTHY)) == 4)
+    await rig.until_healthy(True, True)
+    rig.nvml.heal()
+    await rig.until_healthy(True)
+    assert rig.listed() == {f"{A}::0", f"{A}::1"}
+
+
+async def test_the_faults_of_a_hidden_gpu_are_counted_and_no_more(rig):
+    await rig.start(overrides=(Override(uuid=A, hidden=True),))
+    rig.nvml.xid(0, 79)
+    rig.nvml.xid(1, 79)
+    await rig.until_healthy(True, False)
+    assert rig.metric("gpu_xid_errors_total", gpu=A) == 1
