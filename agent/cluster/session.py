@@ -250,5 +250,9 @@ class Cluster:
 
 
 def _describe(informer: Informer[Any]) -> str:
-    line = f"{informer.source.kind.resource}: {len(informer.records)}, {informer.state}"
+    source = informer.source
+    scope = filter(
+        None, (source.namespace and f"in {source.namespace}", source.fields, source.labels)
+    )
+    line = f"{' '.join([source.kind.plural, *scope])}: {len(informer.records)}, {informer.state}"
     return f"{line} ({informer.problem})" if informer.problem else line

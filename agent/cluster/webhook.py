@@ -93,7 +93,7 @@ class WebhookServer:
             missing = self._problem or f"listening on {self._settings.listen}"
             return Report(summary="not serving", waiting_for=missing, warnings=tuple(warnings))
         return Report(
-            summary=f"serving {len(self._reviewers)} webhooks on port {self.port}",
+            summary=f"serving on port {self.port}",
             warnings=tuple(warnings),
             details={"port": self.port, "paths": sorted(self._reviewers)},
         )

@@ -71,7 +71,7 @@ class Operator:
             each.kind.api.name: len(each.sources.objects.records) for each in self._reconcilers
         }
         return Report(
-            summary=f"leading; {sum(counts.values())} objects, in {self._settings.namespace}",
+            summary=f"leading, with DaemonSets in {self._settings.namespace}",
             waiting_for=f"the first list of {', '.join(unlisted)}" if unlisted else "",
             warnings=tuple(warning for each in self._reconcilers for warning in _warnings(each)),
             lines=tuple(line for each in self._reconcilers for line in _lines(each)),
