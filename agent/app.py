@@ -7,7 +7,6 @@ or started that has to do with HTTP or the API server, which may be waiting for 
 import asyncio
 import contextlib
 import importlib
-import importlib.util
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -47,6 +46,8 @@ log = structlog.get_logger()
 # Each bounds one step on the way to READY=1. Together they stay well inside TimeoutStartSec.
 STORED_STATE_SECONDS = 2
 REGISTRATION_SECONDS = 0.5
+# READY=1 starts kubelet. While pods depend on our being quick, the large imports let it go first.
+KUBELET_START_SECONDS = 3
 
 
 class App:
@@ -130,7 +131,8 @@ class App:
             "offers", Offering, config.runtime_dir, kubelet.hardware_grace, self._roster, bus
         )
         self._host = await keep("plugin_host", PluginHost, directory, self._roster, bus, metrics)
-        await _at_most(STORED_STATE_SECONDS, allocations.loaded.wait(), cordons.loaded.wait())
+        await _at_most(STORED_STATE_SECONDS, allocations.loaded.wait())
+        await _at_most(STORED_STATE_SECONDS, cordons.loaded.wait())
 
         plugins, common = config.plugins, (config.paths, bus, metrics)
         names = [
@@ -152,6 +154,8 @@ class App:
         return kind.name
 
     async def _serve_the_rest(self, config: Config, allocations: Allocations) -> None:
+        if self._host and self.bus.holdings.value and not self.ready.is_set():
+            await _at_most(KUBELET_START_SECONDS, self._host.all_registered())
         await _import_aside("agent.telemetry.http")
         from agent.telemetry.http import HttpServer
 
@@ -175,9 +179,7 @@ class App:
         keep, drop, bus, metrics = self.parts.keep, self.parts.drop, self.bus, self.metrics
         settings = config.controllers
 
-        if settings.node_report.enabled and importlib.util.find_spec(
-            "agent.controllers.node_report.controller"
-        ):
+        if settings.node_report.enabled:
             from agent.controllers.node_report.controller import NodeReport
 
             await keep("node_report", NodeReport, settings.node_report, cluster, bus, metrics)
@@ -221,9 +223,10 @@ class App:
         return self._host.registration(resource) if self._host else (False, "starting")
 
 
-async def _at_most(seconds: float, *steps: Awaitable[object]) -> None:
+async def _at_most(seconds: float, step: Awaitable[object]) -> None:
     with contextlib.suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*steps), seconds)
+        async with asyncio.timeout(seconds):
+            await step
 
 
 async def _import_aside(module: str) -> None:

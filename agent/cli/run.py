@@ -13,6 +13,11 @@ from typing import TYPE_CHECKING, NoReturn
 if TYPE_CHECKING:
     from agent.config import Config
 
+LAST_WORD_SECONDS = 1.8  # whatever the parts do, SIGTERM ends the process within 2 s
+# While a thread computes, the loop waits this long for the GIL after each system call. At
+# Python's 5 ms, an import beside it can make a registration miss kubelet's 0.6 s.
+SWITCH_SECONDS = 0.0002
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
@@ -25,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> NoReturn:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file is about to be read anyway
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    sys.setswitchinterval(SWITCH_SECONDS)
     faulthandler.enable()  # the watchdog's SIGABRT then shows where every thread stood
 
     # Imports make no garbage, and what they do make need never be looked at again.
@@ -40,8 +46,14 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     app = App(lambda: _read_config(arguments.config, arguments.noderesource_plugins))
     running = loop.create_task(app.run())
     loop.add_signal_handler(signal.SIGHUP, app.reload)
+
+    def stop() -> None:
+        loop.call_later(LAST_WORD_SECONDS, os._exit, 0)
+        if not running.cancelling():
+            running.cancel()
+
     for ending in (signal.SIGTERM, signal.SIGINT):
-        loop.add_signal_handler(ending, lambda: running.cancelling() or running.cancel())
+        loop.add_signal_handler(ending, stop)
     with contextlib.suppress(asyncio.CancelledError):
         loop.run_until_complete(running)
     # Every part has stopped. An orderly exit would wait for any thread that a dead disk holds.

@@ -43,6 +43,8 @@ class Size(int):
     @classmethod
     def parse(cls, text: str) -> Self:
         try:
+            if not re.match(r"[+-]?\.?[0-9]", text):
+                raise ValueError  # the API server reads a bare "Gi" as 0
             value = parse_quantity(text)
         except ValueError:
             raise ValueError(f"{text!r} is not a size; write one like 512Mi or 10Gi") from None

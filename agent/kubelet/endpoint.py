@@ -53,6 +53,8 @@ class Endpoint:
         self.problem = "not registered yet"
         self.tried = asyncio.Event()
         """Set once the first attempt has come as far as it will, well or badly."""
+        self.succeeded = asyncio.Event()
+        """Set once kubelet has asked for its first list."""
         self.recheck = subscribe(bus.kubelet, service.streams)
         self._bus = bus
         self._log = log.bind(resource=service.resource)
@@ -108,6 +110,7 @@ class Endpoint:
             raise
         self._registrations.labels(self.plugin, "succeeded").inc()
         self.tried.set()
+        self.succeeded.set()
         self._log.info("registered with kubelet", socket=self.socket.name)
 
     async def _watch(self, kubelet: KubeletStart, made: SocketId | None) -> NoReturn:

@@ -51,6 +51,10 @@ class PluginHost:
         for endpoint in list(self._endpoints.values()):
             await endpoint.tried.wait()
 
+    async def all_registered(self) -> None:
+        for endpoint in list(self._endpoints.values()):
+            await endpoint.succeeded.wait()
+
     def registration(self, resource: str) -> tuple[bool, str]:
         """Say whether the resource is registered, and what keeps its list from kubelet."""
         if endpoint := self._endpoints.get(resource):

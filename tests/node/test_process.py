@@ -143,3 +143,12 @@ def test_an_installed_copy_runs_the_demo_and_the_agent(source, tmp_path, make_ag
     run_demo(venv / "bin/device-agent", tmp_path)
     agent = make_agent(env=gpus.env, command=[venv / "bin/device-agent"]).start()
     agent.wait_metric(DEVICES, 2, resource=GPU, health="healthy")
+
+
+def test_sigterm_at_any_moment_of_the_start_is_a_clean_stop(agent):
+    for moment in ("starting", "not registered with kubelet", "serving /metrics"):
+        agent.log_file.write_text("")
+        agent.start(wait=False)
+        wait_until(lambda moment=moment: moment in agent.log(), interval=0.001)
+        assert agent.stop() == 0
+        assert '"stopping"' in agent.log()
