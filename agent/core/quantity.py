@@ -6,9 +6,7 @@ from fractions import Fraction
 
 _BINARY = {"Ki": 2**10, "Mi": 2**20, "Gi": 2**30, "Ti": 2**40, "Pi": 2**50, "Ei": 2**60}
 _DECIMAL = {"n": -9, "u": -6, "m": -3, "": 0, "k": 3, "M": 6, "G": 9, "T": 12, "P": 15, "E": 18}
-_FORM = re.compile(
-    r"([+-]?)([0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE]([+-]?[0-9]+)|([KMGTPE]i|[numkMGTPE]?))"
-)
+_FORM = re.compile(r"([+-]?)([0-9]*\.?[0-9]*)(?:[eE]([+-]?[0-9]+)|([KMGTPE]i|[numkMGTPE]?))")
 _NANO = 10**9
 _INT64_MAX = 2**63 - 1
 # No real quantity comes near these. They bound the size of the numbers that we calculate with.
@@ -17,11 +15,16 @@ _MAX_EXPONENT = 1000
 
 
 def parse_quantity(text: str) -> Fraction:
-    """Return the value, rounded away from zero to nine decimals. Raise ValueError if it is none."""
-    match = _FORM.fullmatch(text) if len(text) <= _MAX_LENGTH else None
-    if not match:
+    """Return the value, rounded away from zero to nine decimals. Raise ValueError if it is none.
+
+    Like the server, this reads most forms without digits, such as `Gi`, as 0.
+    """
+    text = text.strip(" ")
+    match = _FORM.fullmatch(text) if 0 < len(text) <= _MAX_LENGTH else None
+    if not match or _needs_digits(match):
         raise ValueError(f"{text[:_MAX_LENGTH]!r} is not a quantity; write one like 500m or 10Gi")
     sign, digits, exponent, suffix = match.groups()
+    digits = "0" + digits
     if suffix in _BINARY:
         value = min(Fraction(digits) * _BINARY[suffix], Fraction(_INT64_MAX))
     else:
@@ -32,6 +35,12 @@ def parse_quantity(text: str) -> Fraction:
     if value.denominator != 1:
         value = Fraction(math.ceil(value * _NANO), _NANO)
     return -value if sign == "-" else value
+
+
+def _needs_digits(match: re.Match[str]) -> bool:
+    """The server leaves these to its parser of big numbers, which insists on a digit."""
+    _, digits, exponent, suffix = match.groups()
+    return digits in ("", ".") and (suffix in ("Pi", "Ei") or int(exponent or 0) < -9)
 
 
 def format_bytes(count: int) -> str:

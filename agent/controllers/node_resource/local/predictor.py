@@ -3,6 +3,8 @@
 It keeps decaying histograms of each prod pod, of all of them together and of the rest of the host.
 """
 
+import bisect
+import itertools
 import math
 from collections.abc import Collection, Mapping
 from typing import Annotated
@@ -25,17 +27,14 @@ COLD_START_SECONDS = 24 * 3600
 # No pod's UID has a space in it.
 ALL_PROD, SYSTEM = "prod pods", "the system"
 
-# Bucket to weight. The bounds keep a damaged state file from being loaded.
-Histogram = dict[Annotated[int, Meta(ge=0, le=1000)], Annotated[float, Meta(gt=0, le=1e9)]]
+# (bucket, weight) pairs in order. The bounds keep a damaged state file from being loaded.
+Bucket = tuple[Annotated[int, Meta(ge=0, le=1000)], Annotated[float, Meta(gt=0, le=1e9)]]
+Histogram = Annotated[tuple[Bucket, ...], Meta(min_length=1)]
 
 
 class History(Struct, frozen=True, rename="camel"):
     updated_at: float
-    histograms: tuple[Annotated[Histogram, Meta(min_length=1)], ...]
-
-    def __post_init__(self) -> None:
-        if len(self.histograms) != len(FIRST_BUCKET):
-            raise ValueError("a history is one histogram for CPU and one for memory")
+    histograms: tuple[Histogram, Histogram]
 
 
 class ProdPod(Struct, frozen=True):
@@ -83,16 +82,17 @@ def peak(resource: int, *histories: History) -> int:
 
 
 def _with(history: History | None, load: Load, now: float) -> History:
-    history = history or History(now, ({}, {}))
+    history = history or History(now, ((), ()))
     age = max(0, now - history.updated_at)
-    histograms = []
-    for resource, old in enumerate(history.histograms):
+
+    def updated(resource: int) -> Histogram:
         decay = 0.5 ** (age / HALF_LIFE_SECONDS[resource])
-        new = {n: w * decay for n, w in old.items() if w * decay >= NEGLIGIBLE_WEIGHT}
+        weights = {bucket: weight * decay for bucket, weight in history.histograms[resource]}
         bucket = _bucket(load[resource], resource)
-        new[bucket] = new.get(bucket, 0) + 1
-        histograms.append(new)
-    return History(now, tuple(histograms))
+        weights[bucket] = weights.get(bucket, 0) + 1
+        return tuple(sorted(pair for pair in weights.items() if pair[1] >= NEGLIGIBLE_WEIGHT))
+
+    return History(now, (updated(CPU), updated(MEMORY)))
 
 
 def _bucket(value: float, resource: int) -> int:
@@ -101,9 +101,6 @@ def _bucket(value: float, resource: int) -> int:
 
 def _percentile(histogram: Histogram, resource: int) -> float:
     """The upper edge of the bucket that it falls in."""
-    missing = PERCENTILE[resource] * sum(histogram.values())
-    for bucket in sorted(histogram):
-        missing -= histogram[bucket]
-        if missing <= 0:
-            break
+    totals = list(itertools.accumulate(weight for _, weight in histogram))
+    bucket, _ = histogram[bisect.bisect_left(totals, PERCENTILE[resource] * totals[-1])]
     return FIRST_BUCKET[resource] * (BUCKET_GROWTH ** (bucket + 1) - 1) / (BUCKET_GROWTH - 1)
