@@ -1,5 +1,6 @@
 """The real ``device-agent`` command, run as systemd would run it."""
 
+import os
 import signal
 import socket
 import sys
@@ -13,6 +14,8 @@ from tests.support.machine import Sandbox, tail
 from tests.support.wait import wait_for_value, wait_until
 
 COMMAND = Path(sys.executable).with_name("device-agent")
+# The unit's Nice=, which only root may take.
+PRIORITY = ("nice", "--adjustment=-10") if os.geteuid() == 0 else ()
 
 
 def merged(base, changes):
@@ -75,7 +78,7 @@ class Agent:
         """Start ``device-agent run`` and wait for READY=1."""
         self.notifications.clear()
         self.process = self.machine.spawn(
-            *(*self.command, "run", "--config", self.config_file, *arguments),
+            *(*PRIORITY, *self.command, "run", "--config", self.config_file, *arguments),
             env={"NOTIFY_SOCKET": self.directory / "notify", **self.env},
             log=self.log_file,
         )
