@@ -1,0 +1,83 @@
+"""Apply random faults to a real node, and count what is lost. Needs root."""
+
+import argparse
+import contextlib
+import os
+import random
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+from tests.soak.faults import FAULTS, plan
+from tests.soak.rig import Rig
+from tests.soak.run import Soak
+from tests.soak.tally import Tally
+from tests.support.cluster.node import Cluster
+from tests.support.lvm import Disks
+from tests.support.needs import find_program
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(prog="python -m tests.soak", description=__doc__)
+    add = parser.add_argument
+    add("--reboots", type=int, default=100, metavar="N", help="default: 100")
+    add("--kubelet-restarts", type=int, default=100, metavar="N", help="default: 100")
+    add("--mixed", type=int, default=500, metavar="N", help="faults of all kinds; default: 500")
+    add("--seed", type=int, default=1, metavar="N", help="default: 1")
+    add("--only", nargs="+", choices=FAULTS, metavar="FAULT", help="just these: %(choices)s")
+    add("--json", type=Path, metavar="FILE", help="default: soak.json, beside the logs")
+    add("--sum", type=Path, nargs="+", metavar="FILE", help="run nothing; add up earlier results")
+    return parser.parse_args()
+
+
+def soak(arguments, tally):
+    if os.geteuid() != 0:
+        sys.exit("the soak needs root")
+    if absent := [each for each in (*Cluster.PROGRAMS, "lvm", "gcc") if not find_program(each)]:
+        sys.exit(f"the soak needs {', '.join(absent)}; `make tools` installs that")
+    chance = random.Random(arguments.seed)
+    counts = (arguments.reboots, arguments.kubelet_restarts, arguments.mixed)
+    kinds = arguments.only or plan(chance, *counts)
+    tally.seeds, tally.planned = [arguments.seed], len(kinds)
+    directory = Path(tempfile.mkdtemp(prefix="soak-"))
+    results = arguments.json or directory / "soak.json"
+    tally.save(results)
+    print(f"logs: {directory}\nresults: {results}", flush=True)
+
+    with contextlib.ExitStack() as stack:
+        for name in ("cluster", "lvm"):
+            (directory / name).mkdir()
+        disks = stack.enter_context(contextlib.closing(Disks(directory / "lvm")))
+        cluster = Cluster(directory / "cluster")
+        stack.callback(cluster.down)
+        cluster.up()
+        rig = Rig(cluster, disks, directory, chance)
+        stack.callback(rig.agent.close)
+        tally.pods, run = rig.workload.counts, Soak(rig)
+        print(f"first levels: {run.start()}", flush=True)
+        for number, kind in enumerate(kinds, 1):
+            tally.outcomes.append(run.apply(kind))
+            tally.save(results)
+            print(f"{number:>4}/{len(kinds)} {tally.outcomes[-1]}", flush=True)
+
+
+def main():
+    arguments, tally = parse_arguments(), Tally()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Take the node down, too.
+    try:
+        if arguments.sum:
+            for path in arguments.sum:
+                tally.add(path)
+        else:
+            soak(arguments, tally)
+    except KeyboardInterrupt:
+        print("interrupted")
+    finally:
+        if tally.outcomes:
+            print(f"\n{tally}")
+    return 0 if tally.passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,145 @@
+"""What must hold after a fault. Pure: each check yields one sentence for each thing amiss."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import datetime
+
+from tests.support.hardware import GPU
+
+GPU_UUID = re.compile(r"GPU-[0-9a-f-]{36}")
+FPGA_PORT = re.compile(r"dfl-port\.[0-9]+")
+
+# How far above its first level each may stay. The allowance is for the whole life of a process,
+# so a leak of one for each fault still shows.
+ALLOWANCES = {
+    "tasks": 0,
+    "threads": min(32, os.cpu_count() + 4) - 1,  # asyncio's pool grows on demand, and stays
+    "descriptors": 2,  # connections to the API server that are kept for the next request
+    "gauge series": 0,
+    "counter series": 30,  # each outcome of each kind of request appears when it first happens
+    "MiB": 8,
+}
+
+
+@dataclass
+class Tenant:
+    """A pod of the soak, and what has been seen of it."""
+
+    name: str
+    uid: str
+    requests: dict[tuple[str, str], int]
+    """By container and resource."""
+    restarts: bool = True
+    finishes: bool = False
+    admitted: bool = False
+    started_at: float | None = None
+    """When its main container started, once it has been seen to run in this boot."""
+    rebooted_at: float = 0
+    """When the power was last cut under it."""
+
+
+def fate(tenant, status):
+    """Return starting, running or finished; or how it ended: refused, rebooted or lost."""
+    if status.get("phase") == "Failed":
+        # Kubelet gives the pod as a whole a reason only when it turns the pod away or evicts it.
+        if status.get("reason"):
+            return "lost" if tenant.admitted else "refused"
+        return "rebooted" if tenant.rebooted_at and not tenant.restarts else "lost"
+    if status.get("phase") == "Succeeded":
+        return "finished" if tenant.finishes else "lost"
+    started_at = running_since(status)
+    if tenant.started_at not in (None, started_at) and started_at is not None:
+        return "lost"  # Its container was replaced, and no reboot accounts for that.
+    # A status from before the reboot stays in the API server until kubelet replaces it.
+    fresh = started_at is not None and started_at > tenant.rebooted_at
+    return "running" if fresh and not tenant.finishes else "starting"
+
+
+def running_since(status):
+    for each in status.get("containerStatuses", ()):
+        if "running" in each["state"]:
+            return datetime.fromisoformat(each["state"]["running"]["startedAt"]).timestamp()
+    return None
+
+
+def double_bookings(bookings):
+    """Judge the bookings of live pods: by their IDs, and by what the containers were given."""
+    holders = defaultdict(set)
+    for booking in bookings:
+        answer = booking.answer.decode("latin-1")
+        for thing in (*booking.ids, *FPGA_PORT.findall(answer)):
+            holders[booking.resource, thing].add(booking.pod_uid)
+        booked, given = (set(GPU_UUID.findall(text)) for text in (" ".join(booking.ids), answer))
+        if booked != given:
+            yield f"pod {booking.pod_uid} booked {sorted(booked)} and was given {sorted(given)}"
+    for (resource, thing), pods in holders.items():
+        if len(pods) > 1:
+            yield f"{thing} of {resource} is held by the pods {sorted(pods)}"
+
+
+def leaks(tenants, bookings, pod_resources, samples):
+    """The running pods' requests, kubelet's two records and the agent's must all agree."""
+    wanted = {(each.name, *key): n for each in tenants for key, n in each.requests.items()}
+    names = {each.uid: each.name for each in tenants}
+    booked = {
+        (names[each.pod_uid], each.container, each.resource): each.ids
+        for each in bookings
+        if each.pod_uid in names
+    }
+    counted = {
+        (each.labels["pod"], each.labels["container"], each.labels["resource"]): each.value
+        for each in samples
+        if each.name == "device_agent_container_devices"
+    }
+    for key in sorted({*wanted, *booked, *counted}):
+        counts = (wanted.get(key, 0), len(booked.get(key, ())), int(counted.get(key, 0)))
+        if len(set(counts)) > 1:
+            yield "{} asks for {}; kubelet has booked {} and the agent {}".format(key, *counts)
+    for key, ids in booked.items():
+        if key[1] == "main" and (pod_resources or {}).get(key) != ids:
+            yield f"PodResources and the checkpoint disagree on {key}"
+    for name in {each.labels["pod"] for each in samples if "pod" in each.labels}:
+        if name not in names.values():
+            yield f"the agent still has series for the pod {name}"
+
+
+def count_by_device(resource, ids):
+    """Count slices by their GPU, and other IDs by their resource."""
+    return Counter(GPU_UUID.match(each)[0] if resource == GPU else resource for each in ids)
+
+
+def wrong_list(healthy, expected, bookings):
+    """Compare kubelet's healthy IDs with the expected counts. Held IDs must be among them."""
+    found = Counter()
+    for resource, ids in healthy.items():
+        found += count_by_device(resource, ids)
+    for device in sorted({*found, *expected}):
+        if found[device] != expected.get(device, 0):
+            yield f"{device} has {found[device]} healthy IDs, not {expected.get(device, 0)}"
+    for booking in bookings:
+        missing = booking.ids - healthy.get(booking.resource, set())
+        if any(expected.get(device) for device in count_by_device(booking.resource, missing)):
+            yield f"the held IDs {sorted(missing)} of {booking.resource} are not healthy"
+
+
+def raised_levels(levels, first):
+    for name, allowance in ALLOWANCES.items():
+        if levels[name] > first[name] + allowance:
+            yield f"{name}: {levels[name]}, up from {first[name]}"
+
+
+def ailing_parts(samples):
+    """A level that is low because a part is down would prove nothing."""
+    sound = {
+        "device_agent_ready": 1,
+        "device_agent_component_up": 1,
+        "device_agent_component_restarts_total": 0,
+        "device_agent_informer_synced": 1,
+    }
+    for sample in samples:
+        if sample.value != sound.get(sample.name, sample.value):
+            yield f"{sample.name}{sample.labels} is {sample.value:g}"
+    for name in sound.keys() - {sample.name for sample in samples}:
+        yield f"{name} is missing"

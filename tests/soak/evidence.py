@@ -1,0 +1,103 @@
+"""Reads what kubelet and the kernel say. Nothing here goes through the agent's own readers."""
+
+import asyncio
+import base64
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from grpclib.client import Channel
+from grpclib.exceptions import GRPCError, StreamTerminatedError
+
+from agent.kubelet.api import v1
+
+
+@dataclass(frozen=True)
+class Booking:
+    """One entry of kubelet's checkpoint."""
+
+    pod_uid: str
+    container: str
+    resource: str
+    ids: frozenset[str]
+    answer: bytes = b""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    written_at: float
+    healthy: dict[str, set[str]]
+    bookings: list[Booking]
+
+
+def read_checkpoint(path):
+    """Return None while the file is missing or corrupt."""
+    try:
+        with path.open() as file:
+            written_at = os.fstat(file.fileno()).st_mtime
+            data = json.load(file)["Data"]
+    except (OSError, ValueError, KeyError):
+        return None
+    healthy = {name: set(ids or ()) for name, ids in (data["RegisteredDevices"] or {}).items()}
+    bookings = [
+        Booking(
+            entry["PodUID"],
+            entry["ContainerName"],
+            entry["ResourceName"],
+            frozenset(each for ids in entry["DeviceIDs"].values() for each in ids),
+            base64.b64decode(entry["AllocResp"] or ""),
+        )
+        for entry in data["PodDeviceEntries"] or ()
+    ]
+    return Checkpoint(written_at, healthy, bookings)
+
+
+def read_pod_resources(socket):
+    """Return {(pod, container, resource): IDs} from kubelet's memory, or None for no answer."""
+
+    async def ask():
+        async with Channel(path=str(socket)) as channel:
+            stub = v1.PodResourcesListerStub(channel)
+            return await stub.list(v1.ListPodResourcesRequest(), timeout=10)
+
+    try:
+        answer = asyncio.run(ask())
+    except (OSError, GRPCError, StreamTerminatedError):
+        return None
+    held = {}
+    for pod in answer.pod_resources:
+        for container in pod.containers:
+            for devices in container.devices:
+                key = (pod.name, container.name, devices.resource_name)
+                held.setdefault(key, set()).update(devices.device_ids)
+    return held
+
+
+def read_levels(pid, families):
+    """Measure a process that has just given these metric families."""
+    process = Path(f"/proc/{pid}")
+    status = dict(line.split(":", 1) for line in (process / "status").read_text().splitlines())
+    # Series that name a pod come and go with it. The check for leaks judges those.
+    lasting = [
+        (family.type, sample)
+        for family in families
+        for sample in family.samples
+        if "pod" not in sample.labels and "le" not in sample.labels
+    ]
+    return {
+        "tasks": next(int(each.value) for _, each in lasting if each.name == "device_agent_tasks"),
+        "threads": int(status["Threads"]),
+        "descriptors": len(list((process / "fd").iterdir())),
+        "gauge series": sum(kind == "gauge" for kind, _ in lasting),
+        "counter series": sum(kind != "gauge" for kind, _ in lasting),
+        "MiB": int(status["VmRSS"].split()[0]) // 1024,
+    }
+
+
+def seconds_without_cpu(pid):
+    """Return how long the main thread has been ready to run, in all, and has had to wait."""
+    try:
+        return int(Path(f"/proc/{pid}/schedstat").read_text().split()[1]) / 1e9
+    except FileNotFoundError:  # Not every kernel keeps count.
+        return 0.0

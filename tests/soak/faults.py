@@ -1,0 +1,307 @@
+"""The faults. Each strikes, waits until it has had its effect, ends, and times the recovery."""
+
+import contextlib
+import fcntl
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.soak import checks
+from tests.soak.rig import FAULT_LIMIT, PATIENCE, SPLIT, Recovery
+from tests.support.cluster.node import CHECKPOINT, PLUGIN_DIR
+from tests.support.hardware import GPU
+from tests.support.wait import wait_until
+
+CONTROL_DELAY_SECONDS = 3
+BRIEF_SILENCE_SECONDS = 2
+AGENTS_LABEL = "nvidia.com/gpu.product"
+
+
+def reboot(rig):
+    rig.power_off()
+    rig.agent.start()
+    rig.start_kubelet()
+
+
+def control(rig):
+    """The same reboot with the agent late. It must lose pods, or the others prove nothing."""
+    rig.power_off()
+    rig.launch_kubelet()
+    time.sleep(CONTROL_DELAY_SECONDS)
+    rig.agent.start()
+    rig.recover()
+
+
+def restart_kubelet(rig, *acceptable):
+    rig.stop_kubelet()
+    rig.start_kubelet(*acceptable)
+
+
+def kill_agent(rig):
+    rig.restart_agent()
+
+
+def reload(rig):
+    """Change settings that take effect at once. They stay changed."""
+    rig.reserved_gib = rig.random.choice([n for n in (5, 10, 20) if n != rig.reserved_gib])
+    pool = {"volumeGroup": "ssd", "reserved": f"{rig.reserved_gib}Gi"}
+    policy = rig.random.choice(["spread", "pack"])
+    sent = _file_time(rig)
+    rig.agent.reload({"plugins": {"lvm": {"pools": [pool]}, "vgpu": {"policy": policy}}})
+    rig.recover(sent)
+
+
+def reload_split(rig):
+    """Cut the GPUs anew under their holders, so that they drain; then cut them as before."""
+    held = _held_slices(rig)
+    recut = dict.fromkeys(rig.hardware.gpus.uuids, SPLIT // 2)
+    draining = rig.expected() | recut | dict.fromkeys(held, 0)
+    try:
+        rig.agent.reload({"plugins": {"vgpu": {"splitCount": SPLIT // 2}}})
+        rig.wait_list(draining)
+        if rig.random.random() < 0.5:
+            restart_kubelet(rig, draining | held, draining)
+            rig.wait_list(draining)
+    finally:
+        sent = _file_time(rig)
+        rig.agent.reload({"plugins": {"vgpu": {"splitCount": SPLIT}}})
+    rig.recover(sent)
+
+
+def api_outage(rig):
+    rig.cluster.kill("apiserver")
+    try:
+        _wait_informer_unsynced(rig)
+        _maybe_restart_something(rig)
+    finally:
+        rig.cluster.start("apiserver")
+    _recover_api(rig)
+
+
+def api_pause(rig):
+    with _api_frozen(rig):
+        time.sleep(BRIEF_SILENCE_SECONDS)
+        if rig.random.random() < 0.5:
+            rig.restart_agent()
+    _recover_api(rig)
+
+
+def api_silence(rig):
+    """Keep the connections open and silent until the agent has given them up."""
+    with _api_frozen(rig):
+        _wait_informer_unsynced(rig)
+        rig.wait_list()
+    _recover_api(rig)
+
+
+def rotate_credentials(rig):
+    rig.cluster.rotate_kubelet_certificate()
+    _recover_api(rig)
+
+
+def delete_socket(rig):
+    ours = sorted(rig.cluster.path(PLUGIN_DIR).glob("*-*.sock"))
+    doomed = rig.random.sample(ours, rig.random.randint(1, len(ours)))
+    deleted = _file_time(rig)
+    for socket in doomed:
+        socket.unlink()
+    wait_until(lambda: all(map(Path.exists, doomed)), "the sockets to be back", timeout=FAULT_LIMIT)
+    rig.recover(deleted)
+
+
+def delete_directory(rig):
+    """Kubelet's own socket goes too, and only a new kubelet makes another."""
+    with _checkpoint_kept(rig):
+        shutil.rmtree(rig.cluster.path(PLUGIN_DIR), ignore_errors=True)  # Kubelet writes on.
+        rig.agent.wait_metric("device_agent_registered", 0, timeout=FAULT_LIMIT)
+        rig.stop_kubelet()
+    rig.start_kubelet()
+
+
+def corrupt_checkpoint(rig):
+    """The agent has to make kubelet write the file anew, by sending it a list."""
+    path = rig.cluster.path(CHECKPOINT)
+    with _checkpoint_kept(rig):
+        damage = rig.random.choice([path.read_bytes()[:200], b"", b"\0" * 4096, b"{}", None])
+        damaged = _file_time(rig)
+        if damage is None:
+            path.unlink()
+        else:
+            path.write_bytes(damage)
+        rig.recover(damaged)
+
+
+def hang_lvm(rig):
+    """Change the group while lvm hangs, so that only a later scan can get the list right."""
+    reached = rig.lvm_gate.with_suffix(".reached")
+    reached.unlink(missing_ok=True)
+    failures = "device_agent_lvm_scan_failures_total"
+    before, failed = rig.expected(), rig.agent.metric(failures)
+    with rig.lvm_gate.open() as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        _make_or_remove_volume(rig)
+        wait_until(reached.exists, "the agent to run lvm", timeout=FAULT_LIMIT)
+        if rig.random.random() < 0.5:
+            restart_kubelet(rig, before, rig.expected())
+        else:
+            wait_until(
+                lambda: rig.agent.metric(failures) > failed,
+                "the agent to give lvm up",
+                timeout=FAULT_LIMIT,
+                interval=0.5,
+            )
+    rig.recover()
+
+
+def hang_nvml(rig):
+    gpus = rig.hardware.gpus
+    index = rig.random.randrange(len(gpus.uuids))
+    gpus.hang(index)
+    try:
+        rig.wait_list(rig.expected() | {gpus.uuids[index]: 0})
+    finally:
+        gpus.heal()
+    rig.recover()
+
+
+def late_driver(rig):
+    """Reboot, and load the driver only when kubelet has taken its pods back without it."""
+    gpus = rig.hardware.gpus
+    rig.power_off()
+    gpus.unload_driver()
+    try:
+        rig.agent.start()
+        rig.launch_kubelet()
+        wait_until(rig.pod_resources, "kubelet to judge its pods", timeout=PATIENCE, interval=0.2)
+    finally:
+        gpus.load_driver()
+    rig.recover()
+
+
+def fill_state_disk(rig):
+    with rig.state_disk_full():
+        refusal = rig.agent.cli("cordon", "vgpu", check=False)
+        assert "No space left" in refusal.stderr, f"a cordon that cannot be saved gave {refusal}"
+        rig.random.choice([kill_agent, reload, restart_kubelet])(rig)
+    rig.recover()
+
+
+def _file_time(rig):
+    """Return the time as a file written now would have it, which lags the clock a little."""
+    stamp = rig.directory / "now"
+    stamp.touch()
+    return stamp.stat().st_mtime
+
+
+def _held_slices(rig):
+    bookings = rig.workload.live(rig.checkpoint().bookings)
+    ids = {each for booking in bookings if booking.resource == GPU for each in booking.ids}
+    return dict(checks.count_by_device(GPU, ids))
+
+
+def _make_or_remove_volume(rig):
+    disks = rig.hardware.disks
+    if rig.volume_gib:
+        disks.lvm("lvremove", "--yes", "ssd/other")
+        rig.volume_gib = 0
+    else:
+        disks.create_volume("ssd", "other", "5G")
+        rig.volume_gib = 5
+
+
+def _maybe_restart_something(rig):
+    if restart := rig.random.choice([None, kill_agent, restart_kubelet]):
+        restart(rig)
+
+
+def _wait_informer_unsynced(rig):
+    wait_until(
+        lambda: not rig.agent.metric("device_agent_informer_synced", resource="pods"),
+        "the agent to miss the API server",
+        timeout=PATIENCE,
+        interval=0.5,
+    )
+
+
+def _recover_api(rig):
+    """Take a label of the agent's off the Node. It must both see that and write it back."""
+    cluster, ended = rig.cluster, time.time()
+    rig.recover()
+    cluster.patch("Node", cluster.node_name, {"metadata": {"labels": {AGENTS_LABEL: None}}})
+    wait_until(
+        lambda: AGENTS_LABEL in cluster.node()["metadata"]["labels"],
+        "the agent to put its label back",
+        timeout=FAULT_LIMIT,
+        interval=0.1,
+    )
+    rig.recoveries.append(Recovery(time.time() - ended, FAULT_LIMIT))
+
+
+@contextlib.contextmanager
+def _api_frozen(rig):
+    rig.cluster.pause("apiserver")
+    try:
+        yield
+    finally:
+        rig.cluster.resume("apiserver")
+
+
+@contextlib.contextmanager
+def _checkpoint_kept(rig):
+    """Put the checkpoint back unless kubelet has, since no kubelet starts well without it."""
+    path = rig.cluster.path(CHECKPOINT)
+    saved = path.read_bytes()
+    try:
+        yield
+    finally:
+        if not rig.checkpoint():
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(saved)
+
+
+@dataclass(frozen=True)
+class Fault:
+    apply: Callable
+    weight: int
+    """Its share of a hundred mixed faults. Those that take long have less."""
+    arrivals: bool = True
+    """Whether a pod may arrive as it strikes. Not if the fault must know who holds what."""
+
+
+FAULTS = {
+    "reboot": Fault(reboot, 3),
+    "kubelet-restart": Fault(restart_kubelet, 7),
+    "agent-kill": Fault(kill_agent, 11),
+    "reload": Fault(reload, 12),
+    "reload-split": Fault(reload_split, 7, arrivals=False),
+    "api-outage": Fault(api_outage, 3),
+    "api-pause": Fault(api_pause, 4),
+    "api-silence": Fault(api_silence, 1),
+    "rotated-credentials": Fault(rotate_credentials, 5),
+    "deleted-socket": Fault(delete_socket, 11),
+    "deleted-directory": Fault(delete_directory, 6, arrivals=False),
+    "corrupt-checkpoint": Fault(corrupt_checkpoint, 11, arrivals=False),
+    "hung-lvm": Fault(hang_lvm, 5),
+    "hung-nvml": Fault(hang_nvml, 5),
+    "late-driver": Fault(late_driver, 4, arrivals=False),
+    "full-state-disk": Fault(fill_state_disk, 5),
+    "control": Fault(control, 0, arrivals=False),
+}
+
+
+def plan(random, reboots, kubelet_restarts, mixed):
+    """Name the faults in order. The mixed ones are dealt, not drawn, so that no kind is missed.
+
+    The kubelet restarts come in a row, which one process of the agent has to live through.
+    """
+    # Each kind is due at once, and then at even steps that its weight sets.
+    due = sorted(
+        (turn / fault.weight, name)
+        for name, fault in FAULTS.items()
+        for turn in range(mixed if fault.weight else 0)
+    )
+    dealt = [name for _, name in due[:mixed]]
+    random.shuffle(dealt)
+    return ["kubelet-restart"] * kubelet_restarts + dealt + ["reboot"] * reboots
