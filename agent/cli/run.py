@@ -33,6 +33,8 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     sys.setswitchinterval(SWITCH_SECONDS)
     faulthandler.enable()  # the watchdog's SIGABRT then shows where every thread stood
 
+    # structlog imports rich if it finds it, for 40 ms and 5 MiB. We print plain tracebacks.
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     # Imports make no garbage, and what they do make need never be looked at again.
     gc.disable()
     import asyncio

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 
@@ -28,9 +28,17 @@ class Roster:
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[Plugin, bool]] = {}
+        self._order: dict[str, None] = {}
 
     def __getitem__(self, name: str) -> Plugin:
         return self._entries[name][0]
+
+    def __iter__(self) -> Iterator[Plugin]:
+        """In the order of `expect`, whichever plugin was the quickest."""
+        return (self[name] for name in self._order if name in self._entries)
+
+    def expect(self, name: str) -> None:
+        self._order[name] = None
 
     def is_enabled(self, name: str) -> bool:
         return self._entries[name][1]
@@ -54,6 +62,7 @@ class PluginRunner:
         self._enabled = enabled
         self._roster = roster
         self._bus = bus
+        roster.expect(self._plugin.name)
 
     async def run(self) -> None:
         if not self._enabled:
@@ -111,8 +120,8 @@ class Offering:
             while True:
                 await changed.wait(self._sightings.next_expiry())
                 offers: dict[str, Offer] = {}
-                for name, inventory in sorted(bus.inventories.value.items()):
-                    offers = self._offers_of(self._roster[name], inventory) | offers
+                for plugin in self._roster:
+                    offers |= self._offers_of(plugin, bus.inventories.value[plugin.name])
                 _log_changes(bus.offers.value, offers)
                 bus.offers.publish(offers)
                 self._covered.publish(frozenset(bus.inventories.value))

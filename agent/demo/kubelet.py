@@ -23,7 +23,7 @@ from agent.core.files import write_atomically
 from agent.kubelet.api import v1, v1beta1
 from agent.kubelet.checkpoint import FILE_NAME
 from agent.kubelet.endpoint import KUBELET_SOCKET
-from agent.kubelet.sockets import CALL_FAILURES, connect, serving
+from agent.kubelet.sockets import CALL_FAILURES, serving
 
 ADMISSION_WINDOW = 0.6
 PATIENCE_SECONDS = 15
@@ -117,7 +117,7 @@ class SimulatedKubelet(v1beta1.RegistrationBase):
         del self.pods[name]
 
     async def register(self, register_request: v1beta1.RegisterRequest) -> v1beta1.Empty:
-        channel = connect(self.directory / register_request.endpoint)
+        channel = Channel(path=str(self.directory / register_request.endpoint))
         stream = asyncio.create_task(self._listen(register_request.resource_name, channel))
         self._streams.add(stream)
         stream.add_done_callback(self._streams.discard)

@@ -40,7 +40,7 @@ class SimulatedNode:
                 "devicePluginDir": str(self.kubelet.directory),
                 "podResourcesSocket": str(root / "pods.sock"),
             },
-            "http": {"listen": listen},
+            "http": {"listen": str(listen)},
             "log": {"level": "error", "format": "console"},
             "plugins": {
                 "vgpu": {"splitCount": 4, "health": {"quietPeriod": "2s", "probeInterval": "0.5s"}},

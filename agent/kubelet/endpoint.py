@@ -5,8 +5,10 @@ attempt, which ends when any of them does, and is then made anew.
 """
 
 import asyncio
+import contextlib
 import time
 import zlib
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,16 +18,8 @@ from agent.core.backoff import Backoff
 from agent.core.bus import subscribe
 from agent.core.topics import Bus, KubeletStart
 from agent.kubelet.api import v1beta1
-from agent.kubelet.codec import BytesCodec
 from agent.kubelet.service import DevicePluginService, Streams
-from agent.kubelet.sockets import (
-    CALL_FAILURES,
-    SocketId,
-    connect,
-    explain_failure,
-    serving,
-    socket_id,
-)
+from agent.kubelet.sockets import CALL_FAILURES, SocketId, call, explain_failure, serving, socket_id
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -35,6 +29,8 @@ KUBELET_SOCKET = "kubelet.sock"
 REGISTER_SECONDS = 12
 # Up to 1.34, kubelet takes the end of an old stream for the end of the newest. Let it see first.
 PARTING_SECONDS = 0.05
+# Registrations that interleave all finish last, so they take turns. None waits longer than this.
+TURN_SECONDS = 0.02
 
 
 class _AttemptOverError(Exception):
@@ -42,25 +38,39 @@ class _AttemptOverError(Exception):
 
 
 class Endpoint:
+    """Call `recheck.set` when kubelet's socket or ours may have changed."""
+
     def __init__(
-        self, service: DevicePluginService, plugin: str, directory: Path, bus: Bus, metrics: Metrics
+        self,
+        service: DevicePluginService,
+        directory: Path,
+        turns: asyncio.Lock,
+        bus: Bus,
+        metrics: Metrics,
     ) -> None:
         self.service = service
-        self.plugin = plugin
         # A socket's path may have 107 bytes, too few for some resource names.
-        self.socket = directory / f"{plugin}-{zlib.crc32(service.resource.encode()):08x}.sock"
+        digest = zlib.crc32(service.resource.encode())
+        self.socket = directory / f"{service.plugin_name}-{digest:08x}.sock"
         self.registered = False
         self.problem = "not registered yet"
         self.tried = asyncio.Event()
         """Set once the first attempt has come as far as it will, well or badly."""
         self.succeeded = asyncio.Event()
         """Set once kubelet has asked for its first list."""
-        self.recheck = subscribe(bus.kubelet, service.streams)
+        self.recheck = subscribe(service.streams)
+        self._kubelet_socket = directory / KUBELET_SOCKET
+        self._turns = turns
         self._bus = bus
         self._log = log.bind(resource=service.resource)
-        self._registrations = metrics.counter(
+        self._request = bytes(
+            v1beta1.RegisterRequest("v1beta1", self.socket.name, service.resource, service.options)
+        )
+        attempts = metrics.counter(
             "registrations_total", "Attempts to register with kubelet.", ["plugin", "result"]
         )
+        self._successes = attempts.labels(service.plugin_name, "succeeded")
+        self._failures = attempts.labels(service.plugin_name, "failed")
 
     async def run(self) -> NoReturn:
         # The first delay is short because kubelet's socket appears just before it listens.
@@ -68,8 +78,9 @@ class Endpoint:
         while True:
             kubelet = self._bus.kubelet.value
             if kubelet is None:
-                self._down(f"{self.socket.with_name(KUBELET_SOCKET)} does not exist")
+                self._down(f"{self._kubelet_socket} does not exist")
                 await self.recheck.wait()
+                backoff.reset()
                 continue
             try:
                 await self._attempt(kubelet)
@@ -83,35 +94,33 @@ class Endpoint:
 
     async def _attempt(self, kubelet: KubeletStart) -> None:
         self.service.streams.publish(Streams())
-        async with (
-            serving(self.service, self.socket, BytesCodec()) as made,
-            asyncio.TaskGroup() as tasks,
-        ):
+        async with serving(self.service, self.socket) as made, asyncio.TaskGroup() as tasks:
             tasks.create_task(self._register())
             await self._watch(kubelet, made)
 
     async def _register(self) -> None:
-        request = v1beta1.RegisterRequest(
-            version="v1beta1",
-            endpoint=self.socket.name,
-            resource_name=self.service.resource,
-            options=self.service.options,
-        )
         streams = subscribe(self.service.streams)
         try:
-            async with asyncio.timeout(REGISTER_SECONDS):
-                async with connect(self.socket.with_name(KUBELET_SOCKET)) as channel:
-                    await v1beta1.RegistrationStub(channel).register(request)
+            async with self._turn(), asyncio.timeout(REGISTER_SECONDS):
+                await call(self._kubelet_socket, "/v1beta1.Registration/Register", self._request)
                 self.registered, self.problem = True, ""
                 while not self.service.streams.value.opened:
                     await streams.wait()
         except CALL_FAILURES:
-            self._registrations.labels(self.plugin, "failed").inc()
+            self._failures.inc()
             raise
-        self._registrations.labels(self.plugin, "succeeded").inc()
+        self._successes.inc()
         self.tried.set()
         self.succeeded.set()
         self._log.info("registered with kubelet", socket=self.socket.name)
+
+    @contextlib.asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        async with contextlib.AsyncExitStack() as turn:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(TURN_SECONDS):
+                    await turn.enter_async_context(self._turns)
+            yield
 
     async def _watch(self, kubelet: KubeletStart, made: SocketId | None) -> NoReturn:
         while True:
@@ -134,6 +143,8 @@ class Endpoint:
     def _down(self, reason: str) -> None:
         problem = f"not registered: {reason}"
         if problem != self.problem:
-            self._log.warning("not registered with kubelet", reason=reason)
+            expected = self._bus.kubelet.value is None and not self.registered  # as at each boot
+            say = self._log.info if expected else self._log.warning
+            say("not registered with kubelet", reason=reason)
         self.registered, self.problem = False, problem
         self.tried.set()

@@ -25,6 +25,7 @@ class PluginHost:
         self._roster = roster
         self._bus = bus
         self._metrics = metrics
+        self._turns = asyncio.Lock()
         self._served: Topic[frozenset[str]] = Topic(frozenset())
         self._find_kubelet()
 
@@ -63,14 +64,17 @@ class PluginHost:
 
     def _endpoint(self, offer: Offer) -> Endpoint:
         service = DevicePluginService(offer, self._roster, self._bus, self._metrics)
-        return Endpoint(service, offer.plugin, self._directory, self._bus, self._metrics)
+        return Endpoint(service, self._directory, self._turns, self._bus, self._metrics)
 
     async def _serve_while_offered(self, endpoint: Endpoint) -> None:
         resource = endpoint.service.resource
         async with asyncio.TaskGroup() as tasks:
             running = tasks.create_task(endpoint.run())
             async for offers in self._bus.offers:
-                if resource not in offers or offers[resource].plugin != endpoint.plugin:
+                if (
+                    resource not in offers
+                    or offers[resource].plugin != endpoint.service.plugin_name
+                ):
                     break
             await asyncio.sleep(FAREWELL_SECONDS)
             running.cancel()
@@ -79,8 +83,9 @@ class PluginHost:
     def _on_change(self, name: str | None) -> None:
         if name in (None, KUBELET_SOCKET):
             self._find_kubelet()
-        for endpoint in self._endpoints.values():
-            if name in (None, endpoint.socket.name):
+        for resource in self._bus.offers.value:  # the order in which they then take turns
+            endpoint = self._endpoints.get(resource)
+            if endpoint and name in (None, KUBELET_SOCKET, endpoint.socket.name):
                 endpoint.recheck.set()
 
     def _find_kubelet(self) -> None:

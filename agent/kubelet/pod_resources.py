@@ -3,13 +3,11 @@
 import asyncio
 from pathlib import Path
 
-from grpclib.client import Channel, UnaryUnaryMethod
 from msgspec import Struct
 
 from agent.core.errors import AgentError
 from agent.kubelet.api import v1
-from agent.kubelet.codec import BytesCodec
-from agent.kubelet.sockets import CALL_FAILURES, explain_failure
+from agent.kubelet.sockets import CALL_FAILURES, call, explain_failure
 
 LIST_SECONDS = 5
 
@@ -34,12 +32,9 @@ class PodResources:
 
     async def list(self) -> PodListing:
         try:
-            async with (
-                asyncio.timeout(LIST_SECONDS),
-                Channel(path=str(self._socket), codec=BytesCodec()) as channel,
-            ):
-                call = UnaryUnaryMethod(channel, "/v1.PodResourcesLister/List", bytes, bytes)
-                reply = await call(bytes(v1.ListPodResourcesRequest()))
+            async with asyncio.timeout(LIST_SECONDS):
+                request = bytes(v1.ListPodResourcesRequest())
+                reply = await call(self._socket, "/v1.PodResourcesLister/List", request)
         except CALL_FAILURES as error:
             raise PodResourcesError(
                 f"{self._socket} does not answer ({explain_failure(error)}); "

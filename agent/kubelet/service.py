@@ -47,12 +47,15 @@ class Streams(NamedTuple):
 class DevicePluginService:
     def __init__(self, offer: Offer, roster: Roster, bus: Bus, metrics: Metrics) -> None:
         self.resource = offer.resource
+        self.plugin_name = offer.plugin
+        placer = isinstance(roster[offer.plugin], Placer)
+        self.options = v1beta1.DevicePluginOptions(get_preferred_allocation_available=placer)
         self.streams = Topic(Streams())
         self.problem = ""
-        self._offer = offer
         self._roster = roster
         self._bus = bus
         self._listing = Listing()
+        self._encoded_options = bytes(self.options)
         self._log = log.bind(resource=offer.resource)
         self._seconds = metrics.histogram(
             "kubelet_call_duration_seconds", "Time to answer kubelet.", ["plugin", "method"]
@@ -62,13 +65,8 @@ class DevicePluginService:
         )
 
     @property
-    def options(self) -> v1beta1.DevicePluginOptions:
-        placer = isinstance(self._plugin, Placer)
-        return v1beta1.DevicePluginOptions(get_preferred_allocation_available=placer)
-
-    @property
     def _plugin(self) -> Plugin:
-        return self._roster[self._offer.plugin]  # looked up each time: a reload replaces it
+        return self._roster[self.plugin_name]  # looked up each time: a reload replaces it
 
     def __mapping__(self) -> dict[str, Handler]:
         handlers = {
@@ -81,8 +79,8 @@ class DevicePluginService:
         return {f"/v1beta1.DevicePlugin/{name}": handler for name, handler in handlers.items()}
 
     def _unary(self, method: str, answer: Callable[[bytes], Awaitable[bytes]]) -> Handler:
-        seconds = self._seconds.labels(self._offer.plugin, method)
-        errors = self._errors.labels(self._offer.plugin, method)
+        seconds = self._seconds.labels(self.plugin_name, method)
+        errors = self._errors.labels(self.plugin_name, method)
 
         async def handle(call: Call) -> None:
             request = await call.recv_message()
@@ -106,7 +104,7 @@ class DevicePluginService:
         elif isinstance(error, AllocationError):
             status, reason = Status.FAILED_PRECONDITION, str(error)
         elif isinstance(error, TimeoutError):
-            status, reason = Status.DEADLINE_EXCEEDED, f"{self._offer.plugin} did not answer"
+            status, reason = Status.DEADLINE_EXCEEDED, f"{self.plugin_name} did not answer"
         else:
             status, reason, trace = Status.INTERNAL, describe(error), error
         reason = reason[:1024]  # it travels in a header
@@ -114,7 +112,7 @@ class DevicePluginService:
         return GRPCError(status, f"{self.resource}: {reason}")
 
     async def _get_options(self, request: bytes) -> bytes:
-        return bytes(self.options)
+        return self._encoded_options
 
     async def _pre_start(self, request: bytes) -> bytes:
         return bytes(v1beta1.PreStartContainerResponse())
@@ -126,9 +124,8 @@ class DevicePluginService:
                 if not ids:
                     raise AllocationError("the request names no device")
                 answers.append(await self._plugin.allocate(self.resource, list(dict.fromkeys(ids))))
-                # Kubelet gets its answer first.
                 note = partial(self._log.info, "allocated", count=len(ids), ids=ids[:8])
-                asyncio.get_running_loop().call_soon(note)
+                asyncio.get_running_loop().call_later(0, note)  # after the reply has left
         return codec.encode_answers(answers)
 
     async def _prefer(self, request: bytes) -> bytes:
@@ -171,7 +168,7 @@ class DevicePluginService:
 
     def _encode_list(self, *, readmitting: bool) -> bytes:
         offer = self._bus.offers.value.get(self.resource)
-        if offer is None or offer.plugin != self._offer.plugin:
+        if offer is None or offer.plugin != self.plugin_name:
             return b""  # the resource has gone: this takes its capacity off the Node at once
         message = self._listing.encode(offer, readmitting=readmitting)
         problem = self._too_large(offer) if self._listing.refused_bytes else ""

@@ -4,17 +4,18 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakSet
 
 import structlog
-from grpclib.client import Channel
+from grpclib.client import Channel, UnaryUnaryMethod
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.encoding.base import CodecBase
-from grpclib.encoding.proto import ProtoCodec
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.protocol import H2Protocol
 from grpclib.server import Server
+
+from agent.kubelet.codec import BytesCodec
 
 log = structlog.get_logger()
 
@@ -39,8 +40,44 @@ def explain_failure(error: Exception) -> str:
     return str(error) or "no answer in time"
 
 
-def connect(path: Path) -> Channel:
-    return Channel(path=str(path), codec=ProtoCodec())
+async def call(socket: Path, method: str, request: bytes) -> bytes:
+    """Make one unary call on a connection of its own. The caller sets the deadline."""
+    async with Channel(path=str(socket), codec=BytesCodec()) as channel:
+        return await UnaryUnaryMethod(channel, method, bytes, bytes)(request)
+
+
+class _BatchingTransport:
+    """Sends all that is written in one turn of the loop at once.
+
+    grpclib writes a reply's headers, message and trailers one by one, and each write costs a
+    system call here and a wake-up in kubelet.
+    """
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
+        self._pending: list[bytes] = []
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._transport, name)
+
+    def write(self, data: bytes) -> None:
+        if not self._pending:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._pending.append(data)
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        pending, self._pending = self._pending, []
+        if pending and not self._transport.is_closing():
+            self._transport.write(b"".join(pending))
+
+
+class _Connection(H2Protocol):
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(cast(asyncio.Transport, _BatchingTransport(transport)))
 
 
 class _Methods(dict[str, Handler]):
@@ -63,7 +100,8 @@ class _ClosingServer(Server):
         self._connections: WeakSet[H2Protocol] = WeakSet()
 
     def _protocol_factory(self) -> H2Protocol:
-        protocol = super()._protocol_factory()
+        plain = super()._protocol_factory()
+        protocol = _Connection(plain.handler, plain.config, plain.h2_config)
         self._connections.add(protocol)
         return protocol
 
@@ -75,10 +113,12 @@ class _ClosingServer(Server):
 
 
 @contextlib.asynccontextmanager
-async def serving(service: Any, path: Path, codec: CodecBase) -> AsyncIterator[SocketId | None]:
+async def serving(
+    service: Any, path: Path, codec: CodecBase | None = None
+) -> AsyncIterator[SocketId | None]:
     """Serve on a new socket, in place of any stale one, and leave nothing behind."""
     path.unlink(missing_ok=True)
-    server = _ClosingServer(service, codec)
+    server = _ClosingServer(service, codec or BytesCodec())
     await server.start(path=str(path))
     made = socket_id(path)
     try:

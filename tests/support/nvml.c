@@ -309,3 +309,25 @@ int nvmlEventSetWait_v2(EventSet *set, Event *event, unsigned milliseconds) {
     while (read(set->changes, changes, sizeof changes) > 0) {}
     return next_event(set, event);
 }
+
+/* The agent calls none of what follows. Other plugins do, when the benchmark drives them. */
+
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+
+int nvmlDeviceGetIndex(Handle handle, unsigned *index) {
+    ENTER_GPU;
+    *index = gpu;
+    return OK;
+}
+
+int nvmlDeviceGetHandleByUUID(const char *wanted, Handle *handle) {
+    char uuid[96];
+    for (int gpu = 0; text(uuid, sizeof uuid, "%d.uuid", gpu) == OK; gpu++)
+        if (!strcmp(uuid, wanted)) return nvmlDeviceGetHandleByIndex_v2(gpu, handle);
+    return INVALID_ARGUMENT;
+}
+
+int nvmlDeviceGetCudaComputeCapability(Handle handle, int *major, int *minor) {
+    *major = 7, *minor = 5;
+    return OK;
+}

@@ -1,0 +1,21 @@
+"""Run the named benchmarks, or all of them, each in a process of its own. Needs root."""
+
+import argparse
+import subprocess
+import sys
+
+AREAS = ("race", "footprint", "vgpu", "lvm", "fpga", "node_resource", "operator", "commands")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("areas", nargs="*", metavar="AREA", help=", ".join(AREAS))
+    print("| Figure | Result | Target | Verdict | Detail |\n|---|--:|--:|---|---|", flush=True)
+    runs = [
+        subprocess.run([sys.executable, "-m", f"benchmarks.{area}"])
+        for area in parser.parse_args().areas or AREAS
+    ]
+    return int(any(run.returncode for run in runs))
+
+
+sys.exit(main())

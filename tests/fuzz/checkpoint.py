@@ -1,0 +1,36 @@
+"""Any bytes are holdings of plain text, or a CheckpointError. So is any stored answer."""
+
+import base64
+import contextlib
+import json
+from pathlib import Path
+
+import atheris
+import structlog
+
+with atheris.instrument_imports(include=["agent", "betterproto"]):
+    from agent.kubelet.checkpoint import Checkpoint, CheckpointError
+
+from agent.kubelet.api import v1beta1 as api
+from tests.fuzz.harness import fuzz
+
+
+def with_answer(answer):
+    entry = {"PodUID": "u", "ContainerName": "c", "ResourceName": "a.b/c"}
+    entry |= {"DeviceIDs": {"0": ["x"]}, "AllocResp": base64.b64encode(answer).decode()}
+    return json.dumps({"Data": {"PodDeviceEntries": [entry]}}).encode()
+
+
+def check(content):
+    with contextlib.suppress(CheckpointError):
+        Checkpoint(Path()).parse(content)
+    (held,) = Checkpoint(Path()).parse(with_answer(content))
+    assert held.ids == ("x",)
+    assert all(isinstance(text, str) for pair in held.answer.envs.items() for text in pair)
+    assert all(isinstance(mount.host_path, str) for mount in held.answer.mounts)
+
+
+if __name__ == "__main__":
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory(), processors=[])
+    answer = bytes(api.ContainerAllocateResponse({"A": "1"}, [api.Mount("/c", "/h", True)]))
+    fuzz(check, [answer, with_answer(answer)])
