@@ -1,0 +1,162 @@
+"""What the whole agent costs when it serves a large cluster, and when it measures a full node.
+
+The API server is a stand-in in another process. The local case reads real cgroups, so needs root.
+"""
+
+import contextlib
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchmarks.figure import Figure, print_figures
+from benchmarks.stand_in_cluster import is_batch, pod_uid
+from tests.support.agent import Agent
+from tests.support.machine import CGROUP_MOUNT, Cgroups, Machine
+from tests.support.wait import wait_for_value, wait_until
+
+NODES, PODS_PER_NODE = 5000, 30
+LOCAL_PODS = 250
+# One whole report interval, with its six samples and its lesson for the predictor.
+LOCAL_SECONDS = 60
+
+
+def measure() -> list[Figure]:
+    return [*_cluster_figures(), *_local_figures()]
+
+
+def _cluster_figures() -> list[Figure]:
+    # One node costs what starting costs, which would flatter the ratios.
+    (base_cpu, base_memory), (small_cpu, small_memory), (cpu, memory) = (
+        _first_pass(nodes) for nodes in (1, NODES // 10, NODES)
+    )
+    size = f"{NODES:,} nodes, {NODES * PODS_PER_NODE:,} pods of 8 KB"
+    return [
+        Figure("Node resources, first pass: CPU", cpu, "s", 60, size),
+        Figure("Node resources, first pass: peak memory", memory, "MiB", 500, size),
+        Figure(
+            "Ten times the nodes: added CPU",
+            (cpu - base_cpu) / (small_cpu - base_cpu),
+            "times",
+            12,
+            f"{cpu - base_cpu:.1f} s against {small_cpu - base_cpu:.2f} s",
+        ),
+        Figure(
+            "Ten times the nodes: added memory",
+            (memory - base_memory) / (small_memory - base_memory),
+            "times",
+            12,
+            f"{memory - base_memory:.0f} MiB against {small_memory - base_memory:.0f} MiB",
+        ),
+    ]
+
+
+def _first_pass(nodes: int) -> tuple[float, float]:
+    with _serving(nodes, PODS_PER_NODE, {"scope": "cluster", "source": "nodeMetric"}) as agent:
+        return _cpu_seconds(agent), _peak_mebibytes(agent)
+
+
+def _local_figures() -> list[Figure]:
+    with _pod_cgroups() as sysfs, _serving(1, LOCAL_PODS, {}, host={"sysfs": sysfs}) as agent:
+        unmeasured = agent.metric("device_agent_node_resource_term", term="unmeasured_pods")
+        capped = agent.metric("device_agent_node_resource_limited_pods", state="capped")
+        assert (unmeasured, capped) == (0, sum(map(is_batch, range(LOCAL_PODS)))), agent.log()
+        before = _cpu_seconds(agent)
+        time.sleep(LOCAL_SECONDS)
+        share = 100 * (_cpu_seconds(agent) - before) / LOCAL_SECONDS
+        detail = f"the whole agent, no device plugins; {LOCAL_PODS} pods, {capped:.0f} capped"
+        return [
+            Figure("Node resources, source local: CPU", share, "% of a core", 1, detail),
+            Figure(
+                "Node resources, source local: memory", _peak_mebibytes(agent), "MiB", 100, detail
+            ),
+        ]
+
+
+@contextlib.contextmanager
+def _serving(nodes: int, pods: int, settings: dict[str, str], **config: Any) -> Iterator[Agent]:
+    """An agent that has given every node its batch resources."""
+    with tempfile.TemporaryDirectory() as name, contextlib.closing(Machine()) as machine:
+        directory, port = Path(name), machine.free_port()
+        url = f"http://127.0.0.1:{port}"
+        server = (sys.executable, "-m", "benchmarks.stand_in_cluster", port, nodes, pods)
+        machine.spawn(*server, log=directory / "server.log", cwd=Path(__file__).parent.parent)
+        wait_until(lambda: machine.http(f"{url}/written").status, "the stand-in API server")
+        config |= {
+            "nodeName": "node-0",
+            "kubeconfig": _kubeconfig(directory, url),
+            "plugins": {plugin: {"enabled": False} for plugin in ("vgpu", "lvm", "fpga")},
+            "controllers": {
+                "nodeReport": {"enabled": False},
+                "nodeResource": {"enabled": True, "colocation": {"enable": True}, **settings},
+            },
+        }
+        with contextlib.closing(Agent(machine, directory, config)) as agent:
+            agent.start()
+            wait_for_value(
+                lambda: machine.http(f"{url}/written").text, str(nodes), timeout=900, interval=0.2
+            )
+            yield agent
+
+
+def _kubeconfig(directory: Path, url: str) -> Path:
+    document = {
+        "clusters": [{"name": "it", "cluster": {"server": url}}],
+        "users": [{"name": "it", "user": {"token": "any"}}],
+        "contexts": [{"name": "it", "context": {"cluster": "it", "user": "it"}}],
+        "current-context": "it",
+    }
+    (directory / "kubeconfig").write_text(json.dumps(document))
+    return directory / "kubeconfig"
+
+
+@contextlib.contextmanager
+def _pod_cgroups() -> Iterator[Path]:
+    """Real, empty cgroups for the pods, behind a directory in the shape of sysfs."""
+    cgroups = Cgroups()
+    try:
+        with tempfile.TemporaryDirectory() as name:
+            mount = Path(name, "fs/cgroup")
+            mount.parent.mkdir()
+            if (CGROUP_MOUNT / "cgroup.controllers").exists():
+                mount.symlink_to(cgroups.groups[0])
+                _fill(mount, unified=True)
+            else:
+                mount.mkdir()
+                for group in cgroups.groups:
+                    for controller in group.relative_to(CGROUP_MOUNT).parts[0].split(","):
+                        if controller in ("cpu", "cpuacct", "memory"):
+                            (mount / controller).symlink_to(group)
+                            _fill(group, unified=False)
+            yield Path(name)
+    finally:
+        cgroups.remove()
+
+
+def _fill(root: Path, *, unified: bool) -> None:
+    parents = [root / "kubepods/burstable", root / "kubepods/besteffort"]
+    for parent in (root, root / "kubepods", *parents):
+        parent.mkdir(exist_ok=True)
+        if unified:
+            (parent / "cgroup.subtree_control").write_text("+cpu +memory")
+    for index in range(LOCAL_PODS):
+        for container in ("pause", "main", "proxy"):
+            pod = parents[is_batch(index)] / f"pod{pod_uid(index)}"
+            (pod / container).mkdir(parents=True, exist_ok=True)
+
+
+def _cpu_seconds(agent: Agent) -> float:
+    """Of all its threads, ended ones included. The number is Linux's clock for a process."""
+    return time.clock_gettime((~agent.pid << 3) | 2)
+
+
+def _peak_mebibytes(agent: Agent) -> float:
+    status = Path(f"/proc/{agent.pid}/status").read_text()
+    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+
+if __name__ == "__main__":
+    print_figures(measure())
