@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import shutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -37,6 +38,7 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.watch:
         print(_look(runtime_dir, arguments))
         return 0
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the screen is put back
     with contextlib.suppress(KeyboardInterrupt):
         if sys.stdout.isatty() and arguments.output == "text":
             _redraw(runtime_dir, arguments)

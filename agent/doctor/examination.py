@@ -49,6 +49,7 @@ async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -
         *pools.findings,
         *cards.findings,
         *await _blocking("runtime", lambda: runtime.check(config, gpus, cards, server.runtime)),
+        *await _blocking("cgroups", lambda: runtime.check_cgroups(config)),
         *server.findings,
         *await _bounded("certificates", certificates.check(config), list),
     ]

@@ -1,4 +1,4 @@
-"""Whether the container runtime will act on our answers: NVIDIA's runtime, and CDI."""
+"""Whether containers are run as we rely on: NVIDIA's runtime, CDI, and the pods' cgroups."""
 
 import shutil
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from agent.config import Config
+from agent.controllers.node_resource.local import cgroups
 from agent.doctor.devices import Seen
 from agent.doctor.findings import Check, Finding
 from agent.doctor.process import unwritable
@@ -41,6 +42,13 @@ def check(config: Config, gpus: Seen, cards: Seen, version: str) -> Iterator[Fin
             *(_our_specs(config.host.cdi_dir, found) if programs_cards else ()),
         ]
         yield from findings or [cdi.ok("nothing stands in the way of CDI devices")]
+
+
+def check_cgroups(config: Config) -> Iterator[Finding]:
+    settings = config.controllers.node_resource
+    if settings.enabled and settings.source == "local":
+        layout = cgroups.detect(config.host.sysfs, settings.cgroup_root)
+        yield Check("cgroups").ok(f"kubelet's pods are found: {layout}")
 
 
 def _nvidia(found: Runtime | None) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ def systemctl(*arguments: str) -> str:
 
 def properties() -> dict[str, str]:
     """Our unit as systemd has loaded it, with every drop-in. Empty without systemd."""
-    lines = systemctl("show", NAME).splitlines() if is_booted() else []
+    lines = systemctl("show", "--all", NAME).splitlines() if is_booted() else []
     return {key: value for key, _, value in (line.partition("=") for line in lines)}
 
 

@@ -1,0 +1,8 @@
+# yaml-language-server: $schema=../config.schema.json
+# Offers this node's idle CPU and memory to batch pods, with kubelet's credentials and without
+# Koordinator. See docs/node-resources.md.
+controllers:
+  nodeResource:
+    enabled: true
+    colocation:
+      enable: true

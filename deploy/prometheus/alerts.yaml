@@ -1,0 +1,148 @@
+# Each alert has an entry of its name in docs/monitoring.md. The rules expect the job `device-agent`.
+groups:
+  - name: device-agent
+    rules:
+      - alert: DeviceAgentDown
+        expr: up{job="device-agent"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} does not answer."
+          runbook: docs/monitoring.md#deviceagentdown
+
+      - alert: DeviceAgentRestarting
+        expr: changes(process_start_time_seconds{job="device-agent"}[30m]) > 3
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} keeps restarting."
+          runbook: docs/monitoring.md#deviceagentrestarting
+
+      - alert: DeviceAgentNotRegistered
+        expr: device_agent_registered == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Kubelet on {{ $labels.instance }} does not have {{ $labels.resource }}."
+          runbook: docs/monitoring.md#deviceagentnotregistered
+
+      - alert: DeviceAgentDeviceUnhealthy
+        expr: device_agent_physical_device_state{state="unhealthy"} == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} is unhealthy."
+          runbook: docs/monitoring.md#deviceagentdeviceunhealthy
+
+      - alert: DeviceAgentDeviceDrainingForLong
+        expr: device_agent_physical_device_state{state="draining"} == 1
+        for: 1d
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $labels.device }} on {{ $labels.instance }} has taken no new pod for a day."
+          runbook: docs/monitoring.md#deviceagentdevicedrainingforlong
+
+      - alert: DeviceAgentGpuMissing
+        expr: |
+          count by (instance) (device_agent_gpu_info offset 1h)
+            > (count by (instance) (device_agent_gpu_info) or 0 * count by (instance) (device_agent_build_info))
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} shows fewer GPUs than an hour ago."
+          runbook: docs/monitoring.md#deviceagentgpumissing
+
+      - alert: DeviceAgentCallsFailing
+        expr: |
+          increase(device_agent_kubelet_call_errors_total[15m]) > 0
+            or (device_agent_kubelet_call_errors_total > 0 unless device_agent_kubelet_call_errors_total offset 15m)
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.plugin }} on {{ $labels.instance }} has failed a call of {{ $labels.method }}."
+          runbook: docs/monitoring.md#deviceagentcallsfailing
+
+      - alert: DeviceAgentComponentFailing
+        expr: increase(device_agent_component_restarts_total[15m]) > 2
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.component }} on {{ $labels.instance }} keeps failing."
+          runbook: docs/monitoring.md#deviceagentcomponentfailing
+
+      - alert: DeviceAgentConfigurationRefused
+        expr: device_agent_config_last_reload_successful == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} would not start with its configuration file."
+          runbook: docs/monitoring.md#deviceagentconfigurationrefused
+
+      - alert: DeviceAgentCheckpointUnreadable
+        expr: increase(device_agent_checkpoint_errors_total[30m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Kubelet's checkpoint on {{ $labels.instance }} could not be read."
+          runbook: docs/monitoring.md#deviceagentcheckpointunreadable
+
+      - alert: DeviceAgentLvmScansFailing
+        expr: increase(device_agent_lvm_scan_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "lvm keeps failing on {{ $labels.instance }}."
+          runbook: docs/monitoring.md#deviceagentlvmscansfailing
+
+      - alert: DeviceAgentVolumeGroupFull
+        expr: device_agent_lvm_free_bytes / device_agent_lvm_size_bytes < 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.volume_group }} on {{ $labels.instance }} has less than 5% free."
+          runbook: docs/monitoring.md#deviceagentvolumegroupfull
+
+      - alert: DeviceAgentApiOutOfSync
+        expr: count by (instance) (device_agent_informer_staleness_seconds > 300)
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} hears nothing from the API server."
+          runbook: docs/monitoring.md#deviceagentapioutofsync
+
+      - alert: DeviceAgentNoLeader
+        expr: max by (lease) (device_agent_leader) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "No agent holds the Lease {{ $labels.lease }}."
+          runbook: docs/monitoring.md#deviceagentnoleader
+
+      - alert: DeviceAgentCertificateExpiring
+        expr: |
+          (device_agent_webhook_certificate_expiry_timestamp_seconds > 0) - time() < 14 * 86400
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The webhook certificate on {{ $labels.instance }} expires within 14 days."
+          runbook: docs/monitoring.md#deviceagentcertificateexpiring
+
+      - alert: DeviceAgentOperatorObjectBlocked
+        expr: device_agent_operator_objects_with_warnings > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A {{ $labels.kind }} is invalid, blocked or overlaps another."
+          runbook: docs/monitoring.md#deviceagentoperatorobjectblocked
+
+      - alert: DeviceAgentNodeResourcesDegraded
+        expr: device_agent_node_resource_degraded_nodes > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "The agent on {{ $labels.instance }} has no fresh usage for some nodes."
+          runbook: docs/monitoring.md#deviceagentnoderesourcesdegraded
+
+      - alert: DeviceAgentPodsUncapped
+        expr: device_agent_node_resource_limited_pods{state="uncapped"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Batch or mid pods on {{ $labels.instance }} are not held to their limits."
+          runbook: docs/monitoring.md#deviceagentpodsuncapped

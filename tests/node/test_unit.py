@@ -1,0 +1,136 @@
+"""The unit under a real systemd: it is there before kubelet, and never keeps kubelet waiting."""
+
+import json
+
+import pytest
+
+from tests.support.agent import COMMAND
+from tests.support.needs import ROOT
+from tests.support.service import CONFIG, KUBELET, UNIT, main_pid, status
+from tests.support.wait import wait_until
+
+pytestmark = pytest.mark.usefixtures("shipped_unit")
+
+
+@pytest.fixture
+def shipped_unit(systemd):
+    systemd.run("ln", "-sf", COMMAND, "/usr/local/bin/device-agent")
+    systemd.add_unit(UNIT, (ROOT / "systemd" / UNIT).read_text())
+    systemd.add_unit("kubelet.service", KUBELET)
+    systemd.systemctl("enable", UNIT, "kubelet")
+
+
+def boot(systemd):
+    systemd.systemctl("start", "--no-block", "multi-user.target")
+    systemd.wait_property("kubelet", "ActiveState", "active")
+
+
+def drop_in(systemd, text):
+    systemd.add_unit(f"{UNIT}.d/test.conf", text)
+
+
+def complaints(systemd):
+    report = json.loads(systemd.run("device-agent", "doctor", "-o", "json", check=False).stdout)
+    return [each["message"] for each in report["findings"] if each["check"] == "service"]
+
+
+def test_it_is_ready_before_kubelet_starts_and_reloads_in_place(systemd):
+    verdict = systemd.run(
+        "systemd-analyze", "verify", "--recursive-errors=no", f"/etc/systemd/system/{UNIT}"
+    )
+    assert verdict.stdout + verdict.stderr == ""
+    boot(systemd)
+    ready = int(systemd.show(UNIT, "ActiveEnterTimestampMonotonic"))
+    assert 0 < ready <= int(systemd.show("kubelet", "ExecMainStartTimestampMonotonic"))
+    assert systemd.show(UNIT, "StatusText") == "no devices"
+    pid, kubelet = main_pid(systemd), systemd.show("kubelet", "MainPID")
+
+    systemd.write(CONFIG, "plugins: {fpga: {enabled: false}}\n")
+    systemd.systemctl("reload", UNIT)
+    wait_until(lambda: not status(systemd)["plugins"][0]["enabled"])
+    assert main_pid(systemd) == pid
+
+    systemd.systemctl("restart", UNIT)
+    assert systemd.show("kubelet", "MainPID") == kubelet
+
+
+def test_a_bad_file_fails_the_reload_and_spares_the_agent_and_its_commands(systemd):
+    boot(systemd)
+    pid = main_pid(systemd)
+    systemd.write(CONFIG, "plugins:\n  vgpu: [\n")
+
+    assert systemd.systemctl("reload", UNIT, check=False).returncode == 1
+    wait_until(lambda: f"{CONFIG}:" in systemd.journal())
+    assert (systemd.show(UNIT, "ActiveState"), main_pid(systemd)) == ("active", pid)
+    cordoned = systemd.run("device-agent", "cordon", "lvm")
+    assert "is bad" in cordoned.stderr
+    assert status(systemd)["cordons"] == ["lvm"]
+
+
+def test_the_watchdog_restarts_an_agent_that_hangs(systemd):
+    drop_in(systemd, "[Service]\nWatchdogSec=3\nTimeoutAbortSec=1\nLimitCORE=0\n")
+    boot(systemd)
+    hung = main_pid(systemd)
+    systemd.run("kill", "-STOP", hung)
+
+    systemd.wait_property(UNIT, "NRestarts", "1")
+    systemd.wait_property(UNIT, "ActiveState", "active")
+    assert "Watchdog timeout" in systemd.journal()
+    assert str(status(systemd)["pid"]) == main_pid(systemd) != hung
+
+
+def test_a_bad_configuration_stays_failed_and_kubelet_starts_anyway(systemd):
+    systemd.write(CONFIG, "plugins: {vgpu: {splitCont: 2}}\n")
+    boot(systemd)
+
+    # A unit that is going to be restarted is `activating`, never `failed`.
+    assert systemd.show(UNIT, "ActiveState") == "failed"
+    assert systemd.show(UNIT, "ExecMainStatus") == "78"
+    assert "it stopped on a bad configuration" in complaints(systemd)
+    assert systemd.show(UNIT, "NRestarts") == "0"
+    assert "splitCount" in systemd.journal()
+
+
+def test_a_crash_loop_cannot_keep_kubelet_from_starting(systemd):
+    drop_in(systemd, "[Service]\nExecStart=\nExecStart=/bin/false\n")
+    boot(systemd)
+    kubelet = systemd.show("kubelet", "MainPID")
+    wait_until(lambda: int(systemd.show(UNIT, "NRestarts")) >= 2)
+    assert systemd.show("kubelet", "MainPID") == kubelet
+
+
+def test_an_agent_that_never_gets_ready_holds_kubelet_only_until_its_deadline(systemd):
+    assert systemd.show(UNIT, "TimeoutStartUSec") == "20s"
+    drop_in(systemd, "[Service]\nExecStart=\nExecStart=/bin/sleep infinity\nTimeoutStartSec=1\n")
+    boot(systemd)
+    wait_until(lambda: "start operation timed out" in systemd.journal())
+
+
+def test_doctor_names_what_is_wrong_with_the_unit(systemd):
+    # A kubelet under a unit name that ours has not heard of.
+    listen = (
+        "import socket, time; s = socket.socket(socket.AF_UNIX); "
+        "s.bind('/var/lib/kubelet/device-plugins/kubelet.sock'); s.listen(99); time.sleep(999)"
+    )
+    systemd.run("mkdir", "-p", "/var/lib/kubelet/device-plugins")
+    systemd.add_unit(
+        "my-kubelet.service",
+        f"[Unit]\nRequires={UNIT}\n"
+        f'[Service]\nExecStart={COMMAND.with_name("python")} -c "{listen}"\n',
+    )
+    systemd.write(CONFIG, "plugins: {vgpu: {enabled: no}, lvm: {enabled: no}, fpga: {enabled: no}}")
+    drop_in(systemd, "[Service]\nType=simple\nRestartSec=0\nDevicePolicy=closed\n")
+    systemd.systemctl("disable", UNIT)
+    systemd.systemctl("start", "my-kubelet")
+    wait_until(systemd.path("/var/lib/kubelet/device-plugins/kubelet.sock").exists)
+
+    found = "\n".join(complaints(systemd))
+    for cause in (
+        "not enabled at boot",
+        "not ordered before my-kubelet.service",
+        "Type=simple",
+        "also stops my-kubelet.service",
+        "RestartSec=0",
+        "DevicePolicy=closed",
+    ):
+        assert cause in found

@@ -1,0 +1,68 @@
+import pytest
+
+from agent.config import Config, load_config
+from agent.plugins.lvm.groups import Volume, VolumeGroup
+from agent.service.hardware import nvidia_gpus
+from agent.service.starter import POD_RESOURCES_SOCKETS, Survey, starter_config
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text):
+        (tmp_path / "config.yaml").write_text(text)
+        return load_config(tmp_path / "config.yaml")
+
+    return load
+
+
+def group(name, *, used=False):
+    volumes = (Volume(name="root", size=2**30),) if used else ()
+    return VolumeGroup(name=name, size=2**37, free=2**36, volumes=volumes)
+
+
+def test_a_bare_host_gets_the_defaults(load):
+    assert load(starter_config(Survey())) == Config()
+
+
+@pytest.mark.parametrize(
+    ("groups", "offered"),
+    [
+        pytest.param([group("ssd")], ["ssd"], id="an-empty-group-is-offered"),
+        pytest.param([group("system", used=True)], [], id="one-in-use-is-the-owners-choice"),
+        pytest.param([group("carina-vg", used=True)], ["carina-vg"], id="carinas-is-taken-over"),
+        pytest.param([group("null"), group("010")], ["null", "010"], id="names-stay-text"),
+        pytest.param([group("a+b")], [], id="a-name-that-kubelet-refuses"),
+        pytest.param([group("ssd"), group("ssd")], ["ssd"], id="a-name-is-listed-once"),
+    ],
+)
+def test_pools(load, groups, offered):
+    text = starter_config(Survey(groups=tuple(groups)))
+    assert [pool.volume_group for pool in load(text).plugins.lvm.pools] == offered
+    assert all(each.name in text for each in groups)
+
+
+def test_removing_the_comment_sign_offers_a_group(load):
+    text = starter_config(Survey(groups=(group("ssd"), group("system", used=True))))
+    assert len(load(text.replace("# - ", "- ")).plugins.lvm.pools) == 2
+
+
+def test_another_kubelet_root_is_written_down(load):
+    socket = POD_RESOURCES_SOCKETS[0]
+    config = load(starter_config(Survey(pod_resources_socket=socket)))
+    assert config.kubelet.pod_resources_socket == socket
+
+
+def test_only_nvidias_gpus_that_the_host_keeps_are_counted(tmp_path):
+    devices = {
+        "gpu": ("0x10de", "0x030200", "nvidia"),
+        "its-audio": ("0x10de", "0x040300", "snd"),
+        "for-a-vm": ("0x10de", "0x030000", "vfio-pci"),
+        "console": ("0x1a03", "0x030000", "ast"),
+    }
+    for name, (vendor, kind, driver) in devices.items():
+        device = tmp_path / "bus/pci/devices" / name
+        device.mkdir(parents=True)
+        (device / "vendor").write_text(f"{vendor}\n")
+        (device / "class").write_text(f"{kind}\n")
+        (device / "driver").symlink_to(f"../../drivers/{driver}")
+    assert nvidia_gpus(tmp_path) == ["gpu"]
