@@ -118,10 +118,9 @@ class Rig:
     def restart_agent(self):
         """Kill the agent, and time it from its exec."""
         self.agent.kill()
-        self.wait_list({})
         started = time.time()
         self.agent.start(wait=False)
-        seconds = self.wait_list() - started
+        seconds = self.wait_list(written_after=started) - started
         without_cpu = evidence.seconds_without_cpu(self.agent.pid)
         self.recoveries.append(Recovery(seconds, RESTART_LIMIT, without_cpu))
         wait_until(lambda: "READY=1" in self.agent.notifications, "READY=1", timeout=PATIENCE)
