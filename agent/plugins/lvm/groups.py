@@ -99,8 +99,7 @@ def _read_group(row: _GroupRow, entry: _Entry, cloned: set[str]) -> VolumeGroup:
         name=row.vg_name,
         size=size or 0,
         free=sum(each or 0 for each in free),
-        # "V" is a thin volume and "v" a virtual one, such as VDO makes.
-        volumes=tuple(_read_volume(each) for each in entry.lv if each.lv_attr[:1] not in "Vv"),
+        volumes=tuple(_read_volume(each) for each in entry.lv if _takes_space(each.lv_attr)),
         fault=fault,
     )
 
@@ -118,6 +117,15 @@ def _fault(row: _GroupRow, disks: list[_DiskRow], cloned: set[str]) -> str:
             "hide the copy with a filter in lvm.conf, or run vgimportclone"
         )
     return ""
+
+
+def _takes_space(attributes: str) -> bool:
+    """Thin ("V") and virtual ("v", as VDO makes) volumes take none, and so earn no credit.
+
+    A thin volume with a snapshot shows as an origin ("o"). Only its target still says thin.
+    """
+    kind, target = attributes[:1], attributes[6:7]
+    return kind == "t" or (kind not in "Vv" and target not in ("t", "v"))
 
 
 def _read_volume(row: _VolumeRow) -> Volume:

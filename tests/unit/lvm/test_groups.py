@@ -101,6 +101,16 @@ def test_a_thin_pool_takes_space_and_its_volumes_do_not(shared):
     assert 50 * GIB not in [volume.size for volume in volumes]
 
 
+def test_a_thin_volume_takes_no_space_when_it_has_a_snapshot_either():
+    attributes = {"thin": "owi-XXtz--", "thick": "owi-XXs---", "snapshot": "swi-XXs---"}
+    rows = [
+        {"lv_name": name, "lv_attr": attr, "lv_size": "1", "lv_tags": "pod=a"}
+        for name, attr in attributes.items()
+    ]
+
+    assert [volume.name for volume in one_group(volumes=rows).volumes] == ["thick", "snapshot"]
+
+
 @pytest.mark.parametrize(
     "stdout", [b"", b"{}", b'{"report": [', b"lvm: {}", b'{"report": [{"vg": [{}]}]}', b'"\xff"']
 )
