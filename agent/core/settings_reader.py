@@ -7,6 +7,7 @@ also be written as one comma-separated string.
 
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,6 +22,8 @@ S = TypeVar("S", bound=Section)
 
 _TRUE = {"true", "yes", "on", "y"}
 _FALSE = {"false", "no", "off", "n"}
+_WHOLE = r"[+-]?[0-9]{1,18}(\.0*)?"
+_DECIMAL = r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?"
 _MAX_PROBLEMS = 50
 
 
@@ -32,9 +35,10 @@ def read_settings(document: yaml.Node | None, section: type[S], *, source: str) 
     """Raise `ConfigError` with one line per problem: file, line, key, cause and remedy."""
     if document is None:
         return section()
-    reader = _Reader(source)
+    root = inspect.type_info(section)
+    reader = _Reader(source, root)
     try:
-        value: S = reader.read(document, inspect.type_info(section), "")
+        value: S = reader.read(document, root, "")
     except _RejectedError:
         problems = sorted(reader.problems, key=lambda problem: problem[0])
         raise ConfigError(*(text for _, text in problems[:_MAX_PROBLEMS])) from None
@@ -52,8 +56,9 @@ def unwrap(kind: inspect.Type) -> inspect.Type:
 
 
 class _Reader:
-    def __init__(self, source: str) -> None:
+    def __init__(self, source: str, root: inspect.Type) -> None:
         self._source = source
+        self._root = root
         self.problems: list[tuple[int, str]] = []
 
     def read(self, node: yaml.Node, kind: inspect.Type, path: str) -> Any:
@@ -91,13 +96,16 @@ class _Reader:
 
     def _entries(self, node: yaml.Node, path: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
-            raise self._reject(node, path, "takes indented `key: value` lines")
+            problem = "takes indented `key: value` lines, with a space after the colon"
+            raise self._reject(node, path, problem)
         merged: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 self._reject(key, path, "a key must be a plain word")
             elif key.tag == "tag:yaml.org,2002:merge":
+                if merged:
+                    self._reject(key, _join(path, "<<"), "repeated; write one, as <<: [*a, *b]")
                 for base in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._entries(base, path) | merged
             elif key.value in entries:
@@ -113,8 +121,11 @@ class _Reader:
         entries = self._entries(node, path)
         given = {}
         for name, (key, value) in entries.items():
+            if len(self.problems) > _MAX_PROBLEMS:
+                raise _RejectedError  # no more would be shown
             if name not in fields:
-                self._reject(key, _join(path, name), _unknown_key(name, list(fields), path))
+                problem = _unknown_key(name, list(fields), path) + _misplaced(name, self._root)
+                self._reject(key, _join(path, name), problem)
             elif not is_null(value):
                 given[fields[name].name] = (value, fields[name].type, _join(path, name))
         for name, field in fields.items():
@@ -178,6 +189,22 @@ def _unknown_key(name: str, known: list[str], path: str) -> str:
     )
 
 
+def _misplaced(name: str, root: inspect.Type) -> str:
+    """A key that is spelt right has most often just lost its indentation."""
+    homes = [path for path in _key_paths(root, "") if path.rpartition(".")[2] == name]
+    return f"; if you mean {homes[0]}, indent it to match" if len(homes) == 1 else ""
+
+
+def _key_paths(kind: inspect.Type, path: str) -> Iterator[str]:
+    kind = unwrap(kind)
+    if isinstance(kind, inspect.VarTupleType):
+        yield from _key_paths(kind.item_type, f"{path}[]")
+    elif isinstance(kind, inspect.StructType):
+        for field in kind.fields:
+            yield _join(path, field.encode_name)
+            yield from _key_paths(field.type, _join(path, field.encode_name))
+
+
 def _scalar(text: str, kind: inspect.Type) -> Any:
     if re.search("[\u2018\u2019\u201c\u201d]", text):
         raise ValueError(f'{text!r} has typographic quotes; use plain ones (") or none')
@@ -226,10 +253,7 @@ def _number(text: str, kind: inspect.IntType | inspect.FloatType) -> float:
     whole = isinstance(kind, inspect.IntType)
     if re.fullmatch(r"[+-]?0[0-9]+", text):
         raise ValueError(f"{text!r} could be octal or decimal; drop the leading zero")
-    form = (
-        r"[+-]?[0-9]{1,18}(\.0*)?" if whole else r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?\d+)?"
-    )
-    if not re.fullmatch(form, text) or not math.isfinite(float(text)):
+    if not re.fullmatch(_WHOLE if whole else _DECIMAL, text) or not math.isfinite(float(text)):
         wanted = "a whole number, like 4" if whole else "a number with a point, like 1.5"
         raise ValueError(f"{text!r} does not fit; write {wanted}")
     value = int(text.partition(".")[0]) if whole else float(text)

@@ -5,6 +5,7 @@ Nothing is constructed here, so no tag runs code and `no` or `010` mean nothing 
 
 import codecs
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import yaml
@@ -14,6 +15,7 @@ from agent.core.errors import ConfigError
 MAX_BYTES = 2**20
 MAX_NODES = 20_000  # with aliases expanded; a large real configuration has a few hundred
 MAX_DEPTH = 32
+MAX_VALUE_LENGTH = 4096  # the longest path; an alias repeats the work of reading its value
 
 # Editors and web pages put these where the author typed a plain space, or nothing.
 _LOOKALIKES = {0xA0: " ", 0x2007: " ", 0x202F: " ", 0x200B: None, 0xFEFF: None}
@@ -39,7 +41,7 @@ def read_document(path: Path) -> yaml.Node | None:
 
 
 def is_null(node: yaml.Node) -> bool:
-    return bool(node.tag == "tag:yaml.org,2002:null")
+    return isinstance(node, yaml.ScalarNode) and node.tag == "tag:yaml.org,2002:null"
 
 
 def _read_text(path: Path) -> str:
@@ -67,7 +69,7 @@ def _check_size(text: str, path: Path) -> None:
     total = 0
     anchored: dict[str, int] = {}  # the nodes that an alias stands for
     opened: list[tuple[str | None, int]] = []
-    for event in yaml.parse(text, yaml.SafeLoader):
+    for event in _events(text, path):
         if isinstance(event, yaml.AliasEvent):
             inside_itself = any(anchor == event.anchor for anchor, _ in opened)
             total += MAX_NODES + 1 if inside_itself else anchored.get(event.anchor or "", 1)
@@ -80,11 +82,40 @@ def _check_size(text: str, path: Path) -> None:
         else:
             total += 1
         if total > MAX_NODES or len(opened) > MAX_DEPTH:
-            line = event.start_mark.line + 1 if event.start_mark else 1
             raise ConfigError(
-                f"{path}:{line}: too many or too deeply nested values, counting what aliases "
-                "expand to; write the settings out plainly"
+                f"{_place(event, path)}: too many or too deeply nested values, counting what "
+                "aliases expand to; write the settings out plainly"
             )
+
+
+def _events(text: str, path: Path) -> Iterator[yaml.Event]:
+    """Parse, and refuse what no setting can be."""
+    loader = yaml.SafeLoader(text)
+    while True:
+        try:
+            event = loader.get_event()  # type: ignore[no-untyped-call]
+        except (ValueError, OverflowError):  # PyYAML lets these through, as for "\U00110000"
+            raise ConfigError(
+                f"{path}:{loader.line + 1}: a number or escape is out of range; "
+                "remove it, or put the value in single quotes"
+            ) from None
+        if event is None:
+            return
+        if len(getattr(event, "value", "")) > MAX_VALUE_LENGTH:
+            raise ConfigError(
+                f"{_place(event, path)}: a value of more than {MAX_VALUE_LENGTH} characters; "
+                "look for a quote that is not closed"
+            )
+        if (tag := getattr(event, "tag", None)) and not tag.startswith("tag:yaml.org,2002:"):
+            raise ConfigError(
+                f"{_place(event, path)}: the tag {tag[:40]!r} means nothing here; "
+                "write the value itself, in quotes if it starts with '!'"
+            )
+        yield event
+
+
+def _place(event: yaml.Event, path: Path) -> str:
+    return f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}"
 
 
 def _explain(error: yaml.YAMLError, path: Path) -> str:

@@ -103,6 +103,10 @@ def test_a_name_stays_text_whatever_it_looks_like(read, name):
         ("plugins:", "---\nplugins:", ":4: a second YAML document"),
         ("plugins:", "stateDir: state\nplugins:", ":3: stateDir: 'state' is not an absolute path"),
         ("plugins:", "http: {certFile: /a}\nplugins:", ":3: http.certFile: TLS needs certFile and"),
+        ("ssd", "!env GROUP", ":9: the tag '!env' means nothing here"),
+        ("ssd", r'"\U00110000"', ":9: a number or escape is out of range"),
+        ("ssd", r'"\UFFFFFFFF"', ":9: a number or escape is out of range"),
+        ("splitCount: 2", "<<: {policy: pack}\n    <<: {}", ":6: plugins.vgpu.<<: repeated"),
         ("  lvm:", " lvm:", ":7: not valid YAML"),
     ],
 )  # fmt: skip
@@ -116,6 +120,15 @@ def test_problems_are_reported_together(problems):
     assert [problem.split(":")[1] for problem in problems(content)] == ["2", "5", "10"]
 
 
+def test_a_key_at_the_wrong_depth_is_shown_its_place(problems):
+    (found,) = problems("plugins:\n  vgpu:\n  legacyPreferred: true\n")
+    assert "if you mean plugins.vgpu.legacyPreferred, indent it" in found
+
+
+def test_a_null_tag_hides_no_section(read):
+    assert read(CLEAN.replace("plugins:", "plugins: !!null")) == read(CLEAN)
+
+
 def alias_bomb():
     levels = [f"k{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]" for n in range(1, 12)]
     return "\n".join(["k0: &a0 [x]", *levels])
@@ -126,6 +139,7 @@ def alias_bomb():
     [
         pytest.param("#" * (2**20 + 1), "larger than 1 MiB", id="too-large"),
         pytest.param(alias_bomb(), "too many or too deeply nested", id="alias-bomb"),
+        pytest.param(f"a: &a {'1' * 5000}\nb: [*a, *a]", "more than 4096", id="long-value-bomb"),
         pytest.param("a: &a [*a]", "too many or too deeply nested", id="alias-loop"),
         pytest.param("[" * 5000, "too many or too deeply nested", id="deep"),
         pytest.param(b"\x7fELF\x00\xff", "not UTF-8", id="binary"),
