@@ -23,7 +23,6 @@ class Request(Record, frozen=True):
     uid: str
     operation: str = ""
     resource: Resource = Resource()
-    sub_resource: str = ""
     namespace: str = ""
     name: str = ""
     object: msgspec.Raw = _NULL

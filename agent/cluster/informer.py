@@ -98,12 +98,6 @@ class Informer(Cache[R]):
         if self._list_is_due() and self._reading and not self._reading.expired():
             self._reading.reschedule(0)
 
-    async def list_after(self, after: float) -> None:
-        """Wait, through any outage, until the cache holds a list that began after `after`."""
-        while self.listed_at is None or self.listed_at <= after:
-            self.request_list(after)
-            await self._changed.wait()
-
     async def run(self) -> None:
         await self._client.connection.opened()
         self.contact_at = time.monotonic()
@@ -231,7 +225,8 @@ class Informer(Cache[R]):
         if not isinstance(error, UnavailableError):
             self._version = None
         state, problem = State.WAITING if self.listed_at is None else State.STALE, str(error)
-        if isinstance(error, NotFoundError):
+        # A 404 for pods comes from a proxy or a wrong address, and says nothing about the pods.
+        if isinstance(error, NotFoundError) and self.source.kind.may_be_custom:
             await self._replace({}, {})
             self.unreadable, self.contact_at = {}, time.monotonic()
             state, problem = State.ABSENT, f"the CRD {resource} is not installed"
@@ -240,7 +235,7 @@ class Informer(Cache[R]):
         elif not isinstance(error, ApiError):
             problem = f"watch {resource}: {error!r}"
         if state is not self.state or not self.problem:
-            routine = isinstance(error, NotFoundError | ExpiredError)
+            routine = state is State.ABSENT or isinstance(error, ExpiredError)
             say = log.info if routine else log.warning
             say("informer out of sync", resource=resource, state=state.value, problem=problem)
         self._set_state(state, problem)

@@ -27,6 +27,11 @@ class Kind(msgspec.Struct, frozen=True):
         """The name that kubectl and error messages use, such as `daemonsets.apps`."""
         return f"{self.plural}.{self.group}" if self.group else self.plural
 
+    @property
+    def may_be_custom(self) -> bool:
+        """The group of a CRD must have a dot. Every server has the kinds whose group has none."""
+        return "." in self.group
+
     def path(self, namespace: str = "", name: str | None = None, subresource: str = "") -> str:
         """Where an object lives or, with no name, the collection."""
         parts = ["/apis" if self.group else "/api", self.api_version]

@@ -6,7 +6,7 @@ import pytest
 
 from agent.cluster import informer as informer_module
 from agent.cluster.cache import State
-from agent.cluster.kinds import PODS
+from agent.cluster.kinds import PODS, Kind
 from agent.cluster.records import Pod
 from tests.support.wait import eventually
 from tests.unit.cluster.server import running
@@ -183,13 +183,26 @@ async def test_403_is_unknown_and_names_verb_and_resource(cluster, server, pods,
     await eventually(lambda: not cluster.report().warnings)
 
 
-async def test_removed_crd_is_absent_until_it_is_back(server, pods, heard, watch):
+async def test_removed_crd_is_absent_until_it_is_back(server, cluster):
+    heard = []
+    kind = Kind("example.com", "v1", "Thing", "things")
+    async with cluster.informer(kind, Pod, transform=brief) as things:
+        (await server.next_list()).page(pod("a"))
+        watch = await server.next_watch("10")
+        with things.subscribe(lambda old, new: heard.append((old, new))):
+            watch.reply(b"404 page not found", 404)
+            listing = await server.next_list()
+        assert (things.state, heard[1:]) == (State.ABSENT, [("a:Running", None)])
+        listing.page(pod("c"))
+        await things.wait()
+
+
+async def test_404_for_a_built_in_kind_deletes_nothing(server, pods, heard, watch):
     watch.end()
-    (await server.next_watch("10")).reply(b"404 page not found", 404)
-    listing = await server.next_list()
-    assert (pods.state, heard[2:]) == (State.ABSENT, [("a:Running", None), ("b:Running", None)])
-    listing.page(pod("c"))
-    await pods.wait()
+    (await server.next_watch("10")).reply(b"default backend - 404", 404)
+    await server.next_list()
+    assert (pods.state, len(pods.records), heard[2:]) == (State.STALE, 2, [])
+    assert "default backend" in pods.problem
 
 
 async def test_long_line_may_be_split_anywhere(pods, watch):
@@ -246,13 +259,12 @@ async def test_slow_reader_skips_to_the_last_state(pods, watch):
 async def test_list_that_began_too_early_does_not_count_as_fresh(server, pods):
     early = await server.next_list()
     moment = time.monotonic()
-    async with running(pods.list_after(moment)) as waiting:
-        early.page(pod("a"))
-        late = await server.next_list()
-        assert not waiting.done()
-        late.page()
-        await waiting
-    assert pods.listed_at > moment
+    pods.request_list(after=moment)
+    early.page(pod("a"))
+    late = await server.next_list()
+    assert pods.listed_at < moment
+    late.page()
+    await eventually(lambda: pods.listed_at > moment)
     assert not pods.records
 
 
