@@ -91,7 +91,20 @@ class Catalogue:
         where = f"{self.namespace}/{first.name}"
         if others:
             return f"{where} is both an {FUNCTIONS.name} and an {REGIONS.name}; delete one of them"
-        return first.problem and f"the {first.kind} {where} is unusable: {first.problem}"
+        problem = first.problem or self._why_hidden(first)
+        return problem and f"the {first.kind} {where} is unusable: {problem}"
+
+    def _why_hidden(self, mapping: Mapping) -> str:
+        """A pod that is reviewed again would have our output taken for a mapped name."""
+        namesakes = self._named.get(mapping.resource)
+        if not namesakes:
+            return ""
+        namesake, *others = namesakes
+        # Pairs show that a name is our output, but a pod of mode regiondevel has none.
+        adds_pairs = (namesake.mode, mapping.mode) == ("region", "regiondevel")
+        if namesake.resource == mapping.resource and not others and not adds_pairs:
+            return ""
+        return f"the {namesake.kind} {namesake.name} is named for its resource; rename that one"
 
     def problems(self) -> Iterator[str]:
         return filter(None, map(self.problem, self._named))

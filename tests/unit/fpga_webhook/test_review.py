@@ -1,5 +1,6 @@
 """The rules of the pod webhook, one by one."""
 
+import jsonpatch
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -255,6 +256,40 @@ def test_a_mapping_named_for_its_own_resource_lets_our_output_pass(webhook):
     webhook.apply(region(f"region-{ARRIA10}"))
     assert webhook.admit(pod({"nlb0": 1})) == pod({REGION: 1}, pair(1, NLB0))
     assert webhook.admit(pod({REGION: 1})) == pod({REGION: 1})
+
+
+@pytest.mark.parametrize(
+    ("name", "namesake"),
+    [
+        pytest.param("nlb0", region(f"region-{ARRIA10}", STRATIX10), id="leads-elsewhere"),
+        pytest.param("nlb0", function(f"region-{ARRIA10}", "afx"), id="is-unusable"),
+        pytest.param("devel", function(f"region-{ARRIA10}", "region"), id="would-add-pairs"),
+    ],
+)
+def test_a_mapping_whose_output_would_not_pass_again_is_refused(webhook, name, namesake):
+    webhook.apply(namesake)
+    error = refusal(webhook, pod({name: 1}))
+    assert error.reason == "bad_mapping"
+    assert f"region-{ARRIA10} is named for its resource" in str(error)
+    assert webhook.admit(pod({"fixed": 1})) == pod({AF_NLB0: 1})
+
+
+_tangled_names = st.sampled_from(["a", "b", f"region-{ARRIA10}", f"region-{STRATIX10}"])
+_interfaces = st.sampled_from([ARRIA10, STRATIX10])
+_tangled = st.builds(region, _tangled_names, _interfaces) | st.builds(
+    function, _tangled_names, st.sampled_from(["af", "region", "afx"]), st.just(NLB0), _interfaces
+)
+
+
+@settings(max_examples=200)
+@given(st.lists(_tangled, max_size=4), st.dictionaries(_tangled_names, st.integers(0, 2)))
+def test_whatever_mappings_are_named_an_admitted_pod_passes_again(mappings, asks):
+    webhook = Webhook(*mappings)
+    try:
+        patch = webhook.patch(pod(asks))
+    except RefusalError:
+        return
+    assert webhook.patch(jsonpatch.apply_patch(pod(asks), patch)) == []
 
 
 def test_before_the_first_lists_only_fpga_pods_are_asked_to_retry():
