@@ -41,6 +41,7 @@ class FpgaPlugin:
         self._scans = Lane("fpga-scan")
         self._writes = Lane("fpga-cdi")
         self._cards: tuple[sysfs.Card, ...] = ()
+        self._scanned = False
         self._mode = settings.mode
         self._card_mode: Mode = "region"
         """The last mode that served whole cards, for an ID that was picked just before `af`."""
@@ -87,7 +88,7 @@ class FpgaPlugin:
         except OSError as error:
             self._problems["scan"] = f"cannot scan for cards: {_cause(error)}; the last scan holds"
         else:
-            self._problems["scan"] = ""
+            self._problems["scan"], self._scanned = "", True
             self._cards = sysfs.with_last_known(found, self._cards)
 
     def _follow_mode(self) -> None:
@@ -147,6 +148,7 @@ class FpgaPlugin:
             devices=tuple(modes.devices(cut.units, self._holdings())),
             notes=tuple(notes),
             labels={MODE_LABEL: self._mode} if cut.units else {},
+            pending=not self._scanned,
         )
 
     def _holdings(self) -> list[Holding]:

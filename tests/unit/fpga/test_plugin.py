@@ -248,3 +248,18 @@ def test_the_agent_does_not_import_the_hook():
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     for module in ("hook", "bundle", "programming", "bitstream", "elf", "ioctl"):
         assert f"agent.plugins.fpga.{module}" not in loaded
+
+
+async def test_a_first_scan_that_fails_does_not_say_that_cards_are_gone(fpgas, serve):
+    entries = fpgas.sysfs / "class/fpga_region"
+    aside = entries.rename(entries.with_name("aside"))
+    entries.symlink_to(entries.name)  # A loop, which not even root can list.
+
+    served = await serve()
+    assert "cannot scan" in served.notes
+    assert served.published[-1].pending
+
+    entries.unlink()
+    aside.rename(entries)
+    await eventually(lambda: served.on_offer() == AS_PORTS)
+    assert not served.published[-1].pending
