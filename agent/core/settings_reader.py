@@ -192,7 +192,9 @@ def _unknown_key(name: str, known: list[str], path: str) -> str:
 def _misplaced(name: str, root: inspect.Type) -> str:
     """A key that is spelt right has most often just lost its indentation."""
     homes = [path for path in _key_paths(root, "") if path.rpartition(".")[2] == name]
-    return f"; if you mean {homes[0]}, indent it to match" if len(homes) == 1 else ""
+    if not 0 < len(homes) <= 2:  # a key like `enabled` could be anybody's
+        return ""
+    return f"; if you mean {' or '.join(homes)}, indent it to match"
 
 
 def _key_paths(kind: inspect.Type, path: str) -> Iterator[str]:

@@ -121,8 +121,8 @@ def test_problems_are_reported_together(problems):
 
 
 def test_a_key_at_the_wrong_depth_is_shown_its_place(problems):
-    (found,) = problems("plugins:\n  vgpu:\n  legacyPreferred: true\n")
-    assert "if you mean plugins.vgpu.legacyPreferred, indent it" in found
+    (found,) = problems("plugins:\n  vgpu:\n  splitCount: 2\n")
+    assert "if you mean plugins.vgpu.splitCount" in found
 
 
 def test_a_null_tag_hides_no_section(read):
