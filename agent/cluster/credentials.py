@@ -10,8 +10,10 @@ import base64
 import os
 import socket
 import subprocess
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import msgspec
 import yaml
@@ -19,6 +21,7 @@ import yaml
 from agent.cluster import x509
 from agent.cluster.errors import CredentialsError, NoCredentialsError
 from agent.cluster.kinds import Json
+from agent.cluster.proxy import proxy_for
 
 SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 KUBELET_KUBECONFIGS = (
@@ -42,6 +45,8 @@ class Credentials(msgspec.Struct, frozen=True, kw_only=True):
     server_name: str | None = None
     proxy: str | None = None
     verify: bool = True
+    impersonation: tuple[tuple[str, str], ...] = ()
+    """The headers that say as whom to act."""
 
     def __repr__(self) -> str:
         return f"Credentials({self.source!r}, {self.server!r})"
@@ -97,9 +102,11 @@ def _is_there(path: Path) -> bool:
 def _from_service_account() -> Credentials:
     host = os.environ["KUBERNETES_SERVICE_HOST"]
     port = os.environ.get("KUBERNETES_SERVICE_PORT", "443")
+    server = f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}"
     return Credentials(
         source=str(SERVICE_ACCOUNT_DIR),
-        server=f"https://[{host}]:{port}" if ":" in host else f"https://{host}:{port}",
+        server=server,
+        proxy=proxy_for(server, os.environ),
         authority=(SERVICE_ACCOUNT_DIR / "ca.crt").read_bytes(),
         token=(SERVICE_ACCOUNT_DIR / "token").read_text().strip(),
     )
@@ -132,11 +139,19 @@ class _Kubeconfig(msgspec.Struct, rename="kebab"):
     contexts: list[Json] | None = None
 
 
+class _Impersonation(msgspec.Struct, rename="kebab"):
+    user: str | None = msgspec.field(default=None, name="as")
+    as_uid: str | None = None
+    as_groups: list[str | None] | None = None
+    as_user_extra: dict[str, list[str | None]] | None = None
+
+
 def _from_kubeconfigs(paths: list[Path], source: str) -> Credentials:
     cluster, user = _current_context(paths)
     server = cluster.text("server").rstrip("/")
     if not server:
         raise ValueError("its cluster has no server")
+    server = server if "://" in server else f"https://{server}"
     if user.fields.get("auth-provider") or user.fields.get("password"):
         raise ValueError("give its user a client certificate, a token or an exec plugin")
     issued = _run_exec_plugin(user) if user.fields.get("exec") else _Issued()
@@ -145,15 +160,36 @@ def _from_kubeconfigs(paths: list[Path], source: str) -> Credentials:
         raise ValueError("its token is not one line of text")
     return Credentials(
         source=source,
-        server=server if "://" in server else f"https://{server}",
+        server=server,
         authority=cluster.pem("certificate-authority"),
         certificate=issued.client_certificate_data.encode() or user.pem("client-certificate"),
         key=issued.client_key_data.encode() or user.pem("client-key"),
         token=token,
         server_name=cluster.text("tls-server-name") or None,
-        proxy=cluster.text("proxy-url") or None,
+        proxy=cluster.text("proxy-url") or proxy_for(server, os.environ),
         verify=cluster.fields.get("insecure-skip-tls-verify") is not True,
+        impersonation=tuple(_impersonation(user)),
     )
+
+
+def _impersonation(user: _Entry) -> Iterator[tuple[str, str]]:
+    """Ignoring these would have us act with more rights than the kubeconfig means to give."""
+    wish = msgspec.convert(user.fields, _Impersonation)
+    values = {"User": [wish.user], "Uid": [wish.as_uid], "Group": wish.as_groups}
+    for key, extra in (wish.as_user_extra or {}).items():
+        values[f"Extra-{quote(key, safe='')}"] = extra
+    for name, texts in values.items():
+        for text in filter(None, texts or ()):
+            if not text.isprintable():
+                raise ValueError("whom its user acts as is not one line of text")
+            yield f"Impersonate-{name}", text
+
+
+def _parse(content: bytes) -> Any:
+    try:
+        return msgspec.json.decode(content)  # The YAML parser refuses JSON that has tabs.
+    except ValueError:
+        return yaml.safe_load(content)
 
 
 def _current_context(paths: list[Path]) -> tuple[_Entry, _Entry]:
@@ -161,7 +197,7 @@ def _current_context(paths: list[Path]) -> tuple[_Entry, _Entry]:
     current = ""
     entries: dict[tuple[str, Any], _Entry] = {}
     for path in paths:
-        config = msgspec.convert(yaml.safe_load(path.read_bytes()) or {}, _Kubeconfig)
+        config = msgspec.convert(_parse(path.read_bytes()) or {}, _Kubeconfig)
         current = current or config.current_context or ""
         sections = {"cluster": config.clusters, "user": config.users, "context": config.contexts}
         for section, items in sections.items():

@@ -24,12 +24,17 @@ _NO_TIMEOUT = aiohttp.ClientTimeout(total=None)
 
 class Transport:
     def __init__(self, credentials: Credentials) -> None:
+        # OpenSSL would ask the terminal for the password, and hold up the loop meanwhile.
+        if b"ENCRYPTED" in credentials.key:
+            raise CredentialsError(f"the client key of {credentials.source} must not be encrypted")
         self._server = credentials.server
         self._responses: WeakSet[aiohttp.ClientResponse] = WeakSet()
         configuration = Configuration(host=credentials.server)
         configuration.verify_ssl = credentials.verify
         configuration.tls_server_name = credentials.server_name
         configuration.proxy = credentials.proxy
+        # Else aiohttp picks a proxy by other rules than kubelet's, and sends ~/.netrc's passwords.
+        configuration.trust_env = False
         # Python 3.13 would refuse older cluster CAs that kubelet and kubectl accept.
         configuration.disable_strict_ssl_verification = True
         with ExitStack() as files:
@@ -43,6 +48,8 @@ class Transport:
                     f"cannot use the certificates or key of {credentials.source}: {error}"
                 ) from error
         self._api.user_agent = f"device-agent/{__version__}"
+        # On the session, because the headers of one call cannot repeat a name.
+        self._api.rest_client.pool_manager.headers.extend(credentials.impersonation)
 
     @asynccontextmanager
     async def send(

@@ -6,6 +6,7 @@ import shutil
 import time
 
 import pytest
+import yaml
 
 from agent.cluster import lease
 from agent.cluster.cache import State
@@ -199,3 +200,22 @@ async def test_work_that_crashes_gives_the_lease_back(api, candidate):
     with pytest.raises(ExceptionGroup):
         await candidate.election.run(crash)
     assert api.get("Lease", LEASE)["spec"]["holderIdentity"] == ""
+
+
+async def test_kubeconfig_that_impersonates_gets_only_that_users_rights(api, tmp_path):
+    config = yaml.safe_load(api.admin_kubeconfig.read_text())
+    config["users"][0]["user"] |= {
+        "as": "guest",
+        "as-groups": ["one", "two"],
+        "as-user-extra": {"example.com/why": ["test"]},
+    }
+    (tmp_path / "config").write_text(yaml.safe_dump(config))
+    review = Kind("authentication.k8s.io", "v1", "SelfSubjectReview", "selfsubjectreviews")
+    async with connect(tmp_path / "config") as client:
+        assert (await client.create(review, {}))["status"]["userInfo"] == {
+            "username": "guest",
+            "groups": ["one", "two", "system:authenticated"],
+            "extra": {"example.com/why": ["test"]},
+        }
+        with pytest.raises(ForbiddenError):
+            await client.get(NODES, "node-1")

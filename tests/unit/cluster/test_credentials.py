@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
 from agent.cluster import credentials
 from agent.cluster.client import connect
@@ -82,6 +83,8 @@ def test_exec_plugin_issues_the_token(tmp_path):
         ({"client-key": "gone.key"}, "gone.key"),
         ({"token": ["secret"]}, "token must be text"),
         ({"token": "secret\nmore"}, "token is not one line"),
+        ({"as": "one\nmore"}, "acts as is not one line"),
+        ({"as-groups": "one"}, "as-groups"),
         ({"auth-provider": {"name": "oidc"}}, "exec plugin"),
         ({"exec": {"apiVersion": "v1", "command": "false"}}, "status 1"),
     ],
@@ -99,6 +102,14 @@ async def test_damaged_certificate_is_explained(tmp_path):
     path = write_kubeconfig(tmp_path / "config", **{"certificate-authority-data": "AAAA"})
     with pytest.raises(CredentialsError, match="certificates or key"):
         async with connect(path):
+            pass
+
+
+async def test_encrypted_key_is_refused_without_asking_for_its_password(tmp_path):
+    (tmp_path / "me.pem").write_text("-----BEGIN ENCRYPTED PRIVATE KEY-----\n")
+    user = {"client-certificate": "me.pem", "client-key": "me.pem"}
+    with pytest.raises(CredentialsError, match="must not be encrypted"):
+        async with connect(write_kubeconfig(tmp_path / "config", user=user)):
             pass
 
 
@@ -131,3 +142,10 @@ def test_heavy_libraries_wait_for_credentials():
         "print({'aiohttp', 'kubernetes_asyncio'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_kubeconfig_in_json_with_tabs_reads_the_same(tmp_path):
+    path = write_kubeconfig(tmp_path / "config", user={"token": "t"})
+    clean = credentials.load(path)
+    path.write_text(json.dumps(yaml.safe_load(path.read_text()), indent="\t"))
+    assert credentials.load(path) == clean
