@@ -175,6 +175,9 @@ def _webhook(hook: Webhook, url: str, authority: bytes) -> Json:
             }
         ],
     }
+    if hook.type == "Mutating":
+        # So that we also see what a later webhook adds, such as a sidecar. Ours are idempotent.
+        rendered["reinvocationPolicy"] = "IfNeeded"
     if hook.match_conditions:
         rendered["matchConditions"] = [
             {"name": name, "expression": expression}

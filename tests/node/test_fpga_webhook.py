@@ -1,12 +1,22 @@
 """The FPGA webhook behind a real API server, set up from the printed manifests alone."""
 
+import asyncio
+
 import pytest
 import yaml
 
+from agent.cluster.admission import Verdict
+from agent.cluster.kinds import PODS
+from agent.cluster.manifests import Webhook, render_webhooks
+from agent.cluster.settings import WebhookServerSettings
+from agent.cluster.webhook import WebhookServer
+from agent.core.settings import Address
+from agent.telemetry.metrics import Metrics
 from tests.support.cluster.pods import container, pod_manifest
 from tests.support.fpga import AF_NLB0, AF_NLB3, ARRIA10, NLB3, REGION
 from tests.support.fpga_mappings import function, region, start_webhook, try_pod, wait_mapped
-from tests.support.wait import wait_until
+from tests.support.wait import eventually, wait_until
+from tests.unit.cluster.server import running
 
 NAME = "fpga.intel.com/nlb"
 CRD = "CustomResourceDefinition"
@@ -141,3 +151,29 @@ def test_every_agent_that_serves_watches_for_itself(api, make_agent):
     wait_until(second_has_patched)
     wait_mapped(api, NAME, AF_NLB3)
     first.wait_readyz()
+
+
+async def test_what_a_later_webhook_adds_is_reviewed_too(api, make_agent):
+    def inject(request):
+        amounts = {"fpga.intel.com/nlb0": "1"}
+        sidecar = {"name": "sidecar", "image": "x", "resources": {"limits": amounts}}
+        return Verdict(patch=[{"op": "add", "path": "/spec/initContainers", "value": [sidecar]}])
+
+    def sidecar_limits():
+        spec = try_pod(api, pod_manifest("probe", {"fpga.intel.com/nlb0": 1})).json()["spec"]
+        return [each["resources"]["limits"] for each in spec.get("initContainers", ())]
+
+    start_webhook(api, make_agent)
+    api.create(function("nlb0", "region"))
+    wait_mapped(api, "fpga.intel.com/nlb0", REGION)
+    settings = WebhookServerSettings(Address("127.0.0.1:0"), *api.authority.server())
+    server = WebhookServer(settings, Metrics())
+    async with running(server.run()):
+        url = f"https://127.0.0.1:{await eventually(lambda: server.port, timeout=30)}"
+        hook = Webhook("inject.example.com", "Mutating", "/inject", PODS, ("CREATE",))
+        (later,) = render_webhooks([hook], url, api.authority.certificate.read_bytes())
+        later["metadata"]["name"] = "last-in-the-alphabet"
+        later["webhooks"][0]["reinvocationPolicy"] = "Never"
+        with server.route("/inject", inject):
+            api.apply(later)
+            assert await asyncio.to_thread(wait_until, sidecar_limits) == [{REGION: "1"}]
