@@ -37,6 +37,9 @@ subjectAltName = {names}
 
 def issue(ca_file: Path, cert_file: Path, key_file: Path, hosts: Sequence[str], days: int) -> bool:
     """Write a certificate for `hosts`, and say whether the CA had to be made too."""
+    for path in (ca_file, cert_file, key_file):
+        if path.is_dir():
+            raise AgentError(f"{path} is a directory; name a file in it")
     ca_key_file = authority_key(ca_file)
     if len({ca_file, ca_key_file, cert_file, key_file}) < 4:
         raise AgentError(

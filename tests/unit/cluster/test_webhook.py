@@ -155,3 +155,10 @@ def test_ca_without_its_key_is_never_replaced(config, settings, capsys):
 def test_incomplete_settings_say_what_to_write(tmp_path, capsys, changes, remedy):
     assert certificates(configure(tmp_path / "config.yaml", **changes)) == 78
     assert remedy in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("key", ["caFile", "certFile", "keyFile"])
+def test_directory_in_place_of_a_file_is_refused_before_anything_is_written(tmp_path, capsys, key):
+    assert certificates(configure(tmp_path / "config.yaml", **{key: str(tmp_path)})) == 1
+    assert "is a directory" in capsys.readouterr().err
+    assert [path.name for path in tmp_path.iterdir()] == ["config.yaml"]
