@@ -32,6 +32,7 @@ MAX_RETRIES = 10
 # etcd stores objects of up to 1.5 MiB, and JSON can be several times larger.
 MAX_LINE_BYTES = 32 << 20
 
+_AS_OURS = {"fieldManager": FIELD_MANAGER}
 _METHODS = {"create": "POST", "update": "PUT", "patch": "PATCH", "delete": "DELETE"}
 _ERRORS: dict[int, type[ApiError]] = {
     401: errors.CredentialsError,
@@ -48,7 +49,6 @@ class Patch(enum.Enum):
     MERGE = "application/merge-patch+json"
     STRATEGIC = "application/strategic-merge-patch+json"
     JSON = "application/json-patch+json"
-    APPLY = "application/apply-patch+yaml"
 
 
 class Call(msgspec.Struct, frozen=True):
@@ -105,7 +105,7 @@ class Client:
         return await self._object(Call("get", kind, namespace, name))
 
     async def create(self, kind: Kind, body: Json, *, namespace: str = "") -> Json:
-        return await self._object(Call("create", kind, namespace, body=body))
+        return await self._object(Call("create", kind, namespace, query=_AS_OURS, body=body))
 
     async def update(self, kind: Kind, body: Json) -> Json:
         """Replace an object; `ConflictError` if its `resourceVersion` is no longer current."""
@@ -124,10 +124,7 @@ class Client:
         style: Patch = Patch.MERGE,
     ) -> Json:
         """Put `metadata.uid` in the body to be sure of hitting no successor of the same name."""
-        query = {"fieldManager": FIELD_MANAGER}
-        if style is Patch.APPLY:
-            query["force"] = "true"
-        call = Call("patch", kind, namespace, name, subresource, query, body, style.value)
+        call = Call("patch", kind, namespace, name, subresource, _AS_OURS, body, style.value)
         return await self._object(call)
 
     async def delete(

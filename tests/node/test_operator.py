@@ -175,12 +175,15 @@ def test_any_sequence_of_edits_ends_like_a_fresh_create(api, make_agent):
 
 
 def test_hand_edits_are_undone_and_strangers_are_left_alone(api, make_agent):
-    prepare(api, make_agent, kinds=["gpu"]).start()
+    agent = prepare(api, make_agent, kinds=["gpu"])
+    agent.env["DEVICEPLUGIN_SECRET"] = "mirror"
+    agent.start()
     stranger = place(api, fresh("gpu", name="b"), ownerReferences=[])
     api.create(custom_resource("gpu", name="b"))
     owner = api.create(custom_resource("gpu"))["metadata"]["uid"]
     right = wait_until(lambda: child(api, "gpu"))
     name = right["metadata"]["name"]
+    assert pod_of(right)["imagePullSecrets"] == [{"name": "mirror"}]
 
     extra = {"op": "add", "path": "/spec/template/spec/volumes/-", "value": {"name": "extra"}}
     note = {"op": "add", "path": "/spec/template/metadata/annotations", "value": {"mine": "yes"}}
@@ -228,6 +231,25 @@ def test_existing_daemon_sets_are_taken_over_without_a_roll(api, make_agent):
     api.delete("Pod", pod["metadata"]["name"], NAMESPACE, grace=0)
     wait_for_value(lambda: agent.metric("device_agent_operator_objects_with_warnings"), 0)
     wait_until(lambda: not status(api, "gpu", "reborn").get("nodeNames"))
+
+
+def test_arch_label_that_intel_adds_for_iaa_is_kept_only_until_our_first_write(api, make_agent):
+    def edit(**spec):
+        api.patch("iaadeviceplugins", "a", [{"op": "add", "path": "/spec", "value": spec}])
+        wait_for_value(lambda: child(api, "iaa")["spec"], as_stored(api, fresh("iaa", **spec)))
+
+    agent = prepare(api, make_agent, kinds=["iaa"])
+    mine = {"iaa": "true"}
+    with_arch = mine | {"kubernetes.io/arch": "amd64"}
+    owner = api.create(custom_resource("iaa", nodeSelector=mine))["metadata"]["uid"]
+    theirs = place(api, fresh("iaa", uid=owner, nodeSelector=with_arch))
+    agent.start()
+    wait_until(lambda: status(api, "iaa"))
+    assert child(api, "iaa") == theirs
+
+    edit(nodeSelector=mine, logLevel=2)
+    edit(nodeSelector=with_arch, logLevel=2)
+    edit(nodeSelector=mine, logLevel=2)
 
 
 def test_fpga_object_beside_our_own_plugin_is_warned_of(api, make_agent, tmp_path):

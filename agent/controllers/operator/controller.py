@@ -5,11 +5,13 @@ its predecessor's last write. Each kind waits for its own CRD and holds up no ot
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from msgspec.structs import replace
 from prometheus_client.metrics_core import Metric
 
 from agent.cluster.cache import Cache, State
@@ -36,7 +38,9 @@ class Operator:
         bus: Bus,
         metrics: Metrics,
     ) -> None:
-        self._settings = settings
+        # The variable is how Intel's operator is told, so its environment can be carried over.
+        secret = settings.image_pull_secret or os.environ.get("DEVICEPLUGIN_SECRET")
+        self._settings = replace(settings, image_pull_secret=secret)
         self._cluster = cluster
         self._webhooks = webhooks
         self._bus = bus

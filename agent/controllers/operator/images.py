@@ -7,6 +7,7 @@ Version = tuple[int, int, int, int]
 
 _NUMBER = "(0|[1-9][0-9]{0,17})"
 _VERSION = re.compile(rf"v?{_NUMBER}\.{_NUMBER}\.{_NUMBER}(-[0-9A-Za-z-]+(?:\.[0-9A-Za-z-]+)*)?")
+_LAST_NEW_FLAG: Version = (0, 36, 0, 1)
 _DIGEST = re.compile("sha256:[0-9a-f]{64}")
 
 
@@ -28,9 +29,15 @@ def image_problem(image: str, expected_name: str) -> str | None:
     if digest is not None:
         if not _DIGEST.fullmatch(digest):
             return f"the digest of {image!r} must be sha256: and 64 lower-case hex digits"
-    elif parse_version(tag or "") is None:
+    elif not is_usable_tag(tag or ""):
         return f"{image!r} needs a digest or a three-part version, like {expected_name}:0.36.0"
     return None
+
+
+def is_usable_tag(tag: str) -> bool:
+    """There is no telling which flags a pre-release knows, unless it is later than all of them."""
+    version = parse_version(tag)
+    return version is not None and (version[3] == 1 or version > _LAST_NEW_FLAG)
 
 
 def _split(image: str) -> tuple[str, str | None, str | None]:

@@ -113,6 +113,8 @@ class PluginKind(Struct, Generic[S], frozen=True, kw_only=True):
     """The name that an `initImage` must have. Empty: any."""
     needs_init: bool = False
     rival: Rival | None = None
+    inherited_selector: dict[str, str] = {}
+    """What Intel's operator adds to the node selector. That alone is no reason to roll."""
 
     @property
     def api(self) -> Kind:

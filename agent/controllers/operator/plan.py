@@ -7,10 +7,12 @@ name is adopted, and somebody else's is left alone even if it has the name that 
 from collections.abc import Collection, Iterable, Mapping
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from agent.cluster.client import FIELD_MANAGER
 from agent.cluster.kinds import DAEMON_SETS, Json
 from agent.controllers.operator import daemon_set, drift
-from agent.controllers.operator.model import AnyKind, InvalidSpecError
+from agent.controllers.operator.model import AnyKind, InvalidSpecError, Spec
 from agent.controllers.operator.records import DaemonSet, PluginObject, PluginStatus, Reference
 from agent.controllers.operator.settings import OperatorSettings
 
@@ -85,7 +87,8 @@ def plan(
     wanted = daemon_set.build(kind, wish.metadata, spec, settings.image_pull_secret)
     namesake = next((each for each in daemon_sets if each.metadata.name == name), None)
     if result.child:
-        result.patch = drift.correction(wanted, result.child.metadata.labels, result.child.spec)
+        if not _is_right_as_inherited(kind, wish, spec, result.child, settings):
+            result.patch = drift.correction(wanted, result.child.metadata.labels, result.child.spec)
     elif elsewhere := child_elsewhere(wish, settings.namespace):
         result.notices.append(_elsewhere(elsewhere))
     elif namesake is None:
@@ -132,6 +135,18 @@ def overlaps(nodes: set[str], rivals: Mapping[str, set[str]]) -> list[Notice]:
             message = f"{rival} serves the same devices on {named}; narrow the nodeSelector"
             notices.append(Notice("NodesOverlap", message))
     return notices
+
+
+def _is_right_as_inherited(
+    kind: AnyKind, wish: PluginObject, spec: Spec, child: DaemonSet, settings: OperatorSettings
+) -> bool:
+    """Say whether we have never written the child, and Intel's operator would leave it so too."""
+    meta = child.metadata
+    if not kind.inherited_selector or FIELD_MANAGER in (w.manager for w in meta.managed_fields):
+        return False
+    theirs = replace(spec, node_selector=kind.inherited_selector | spec.node_selector)
+    wanted = daemon_set.build(kind, wish.metadata, theirs, settings.image_pull_secret)
+    return not drift.correction(wanted, meta.labels, child.spec)
 
 
 def _is_controlled_by(uid: str | None, candidate: DaemonSet) -> bool:

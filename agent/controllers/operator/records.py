@@ -33,8 +33,16 @@ class DaemonSetStatus(Record, frozen=True):
     number_ready: int = 0
 
 
+class _Writer(Record, frozen=True):
+    manager: str = ""
+
+
+class DaemonSetMeta(ObjectMeta, frozen=True):
+    managed_fields: tuple[_Writer, ...] = ()
+
+
 class DaemonSet(Record, frozen=True):
-    metadata: ObjectMeta
+    metadata: DaemonSetMeta
     spec: Json
     status: DaemonSetStatus = DaemonSetStatus()
 

@@ -34,11 +34,11 @@ class OperatorSettings(Section, frozen=True):
             return
         # Imported here so that a node without the operator does not pay for it at start.
         from agent.controllers.operator.catalog import KINDS
-        from agent.controllers.operator.images import parse_version
+        from agent.controllers.operator.images import is_usable_tag
 
         for key, names in (("kinds", self.kinds), ("imageTags", self.image_tags)):
             if unknown := [name for name in names if name not in KINDS]:
                 raise SettingError(key, f"{unknown[0]!r} is not a kind; use {', '.join(KINDS)}")
         for name, tag in self.image_tags.items():
-            if parse_version(tag) is None:
+            if not is_usable_tag(tag):
                 raise SettingError("imageTags", f"{tag!r} for {name} is not a version like 0.36.0")

@@ -233,7 +233,8 @@ def test_arguments(kind, spec, flags):
     [
         ("dsa", ":0.34.9", {}, "-driver", 0),
         ("dsa", ":v0.34.9", {"driver": "vfio-pci"}, "-driver", 1),
-        ("dsa", ":0.35.0-rc1", {}, "-driver", 0),
+        ("dsa", f":0.35.0-rc1@{DIGEST}", {}, "-driver", 0),
+        ("dsa", ":0.36.1-rc1", {}, "", 0),
         ("dsa", ":0.35.0", {}, "", 0),
         ("dsa", ":0.100.0", {}, "", 0),
         ("dsa", f"@{DIGEST}", {}, "", 0),
@@ -274,6 +275,7 @@ def test_default_tag_is_per_kind_and_can_be_set():
             ("npu", {"image": f"intel/intel-npu-plugin{tag}"}, "three-part version")
             for tag in ("", ":", ":latest", ":devel", ":0.36", ":0.036.0", ":0.36.0\n")
         ),
+        ("npu", {"image": "intel-npu-plugin:0.36.0-rc1"}, "three-part version"),
         ("npu", {"image": f"intel-npu-plugin@{DIGEST.upper()}"}, "64 lower-case"),
         ("npu", {"image": "intel-npu-plugin/other:0.36.0"}, "named intel-npu-plugin"),
         ("npu", {"sharedDevNum": 0}, "spec.sharedDevNum"),

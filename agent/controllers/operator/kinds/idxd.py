@@ -90,5 +90,10 @@ DSA = PluginKind(
     name="dsa", spec=DsaSpec, pod=dsa_pod, check=check_provisioning, init_image=INIT_IMAGE
 )
 IAA = PluginKind(
-    name="iaa", spec=IdxdSpec, pod=iaa_pod, check=check_provisioning, init_image=INIT_IMAGE
+    name="iaa",
+    spec=IdxdSpec,
+    pod=iaa_pod,
+    check=check_provisioning,
+    init_image=INIT_IMAGE,
+    inherited_selector={"kubernetes.io/arch": "amd64"},
 )
