@@ -1,7 +1,8 @@
 """A stand-in API server with more nodes and pods than a real one could be filled with quickly.
 
 Run as `python -m benchmarks.stand_in_cluster PORT NODES PODS_PER_NODE`. It makes objects up as they
-are listed, ignores selectors, and echoes each Node patch on the watch as a real server would.
+are listed, and echoes each Node patch on the watch as a real server would. A field selector for one
+node always selects the first.
 """
 
 import asyncio
@@ -37,7 +38,7 @@ class StandIn:
             "devices": (nodes, self._device),
         }
         self._lease: Json | None = None
-        self._node_events: asyncio.Queue[bytes] = asyncio.Queue()
+        self._node_watches: list[tuple[bool, asyncio.Queue[bytes]]] = []
         self._written: set[str] = set()
         self._filler = ""
         self._filler = "x" * (POD_BYTES - len(json.dumps(self._pod(1))))
@@ -60,6 +61,8 @@ class StandIn:
 
     def _page(self, request: web.Request, kind: str) -> web.Response:
         count, make = self._kinds.get(kind, (0, self._node))
+        if _for_one_node(request):
+            count = min(count, self._pods_per_node if kind == "pods" else 1)
         start = int(request.query.get("continue", 0))
         end = min(count, start + int(request.query.get("limit", count)))
         metadata = {"resourceVersion": "1", "continue": str(end) if end < count else ""}
@@ -70,7 +73,9 @@ class StandIn:
     async def _watch(self, request: web.Request, kind: str) -> web.StreamResponse:
         response = web.StreamResponse()
         await response.prepare(request)
-        events = self._node_events if kind == "nodes" else asyncio.Queue()
+        events: asyncio.Queue[bytes] = asyncio.Queue()
+        if kind == "nodes":
+            self._node_watches.append((_for_one_node(request), events))
         while True:
             await response.write(await events.get())
 
@@ -84,7 +89,9 @@ class StandIn:
         if "kubernetes.io/batch-cpu" in node["status"]["allocatable"]:
             self._written.add(name)
         event = json.dumps({"type": "MODIFIED", "object": node})
-        self._node_events.put_nowait(event.encode() + b"\n")
+        for first_only, events in self._node_watches:
+            if name == "node-0" or not first_only:
+                events.put_nowait(event.encode() + b"\n")
         return web.json_response(node)
 
     def _node(self, index: int) -> Json:
@@ -146,6 +153,10 @@ class StandIn:
         card = {"koordinator.sh/gpu-core": "100", "koordinator.sh/gpu-memory": "80Gi"}
         devices = [{"type": "gpu", "health": True, "resources": card}] * 8
         return {"metadata": _metadata(f"node-{index}"), "spec": {"devices": devices}}
+
+
+def _for_one_node(request: web.Request) -> bool:
+    return request.query.get("fieldSelector", "").startswith(("spec.nodeName=", "metadata.name="))
 
 
 def _metadata(name: str, **more: Any) -> Json:

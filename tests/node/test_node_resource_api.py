@@ -222,6 +222,20 @@ def test_one_of_two_agents_writes_and_the_other_takes_over(api, controller, meas
     put(api, node_metric(system="30"))
     wait_offered(api, BATCH_CPU, 30_000, timeout=30)
 
+    second.stop()
+    second.cli("unpublish", "--node-resources")
+    assert [offered(api, BATCH_CPU, name) for name in ("node-1", "node-2")] == [None, None]
+
+
+def test_the_flag_chooses_the_plugins(api, controller, measured_node):
+    agent = controller()
+    refused = agent.cli("run", "--noderesource-plugins=Batch", check=False)
+    assert refused.returncode in (2, 78)
+    assert "'Batch' is not a plugin" in refused.stderr
+    agent.start("--noderesource-plugins=*,-BatchResource")
+    wait_offered(api, MID_CPU, 0)
+    assert offered(api, BATCH_CPU) is None
+
 
 def test_missing_inputs_are_waited_for(api, controller):
     agent = controller().start()
@@ -363,3 +377,4 @@ def test_with_kubelets_credentials_the_configuration_must_be_inline(api, start_a
     wait_status(agent, "GPUDeviceResource is skipped: these credentials are forbidden to list")
     assert offered(api, GPU) == 100
     agent.wait_readyz()
+    assert agent.metric("device_agent_api_requests_total", outcome="forbidden") is None

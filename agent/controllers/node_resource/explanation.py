@@ -102,19 +102,14 @@ def details(last: Pass) -> dict[str, Any]:
 
 
 def families(every: Collection[Pass], explained: Sequence[Pass]) -> Iterator[Metric]:
-    """Values for `every` node, and their terms for the `explained` ones."""
+    """Counts over `every` node, and series of their own for the `explained` ones."""
+    sums = [((last.node.name, n), value) for last in explained for n, value in last.sums.items()]
     yield gauge_family(
         "node_resource_calculated",
         "The value of a resource, written or not. CPU is in millicores, memory in bytes.",
         ["node", "resource"],
-        (
-            ((last.node.name, name), value.value or 0)
-            for last in every
-            for name, value in last.calculation.offer.resources.items()
-            if value.terms
-        ),
+        ((key, float(value.exact)) for key, value in sums if value.terms),
     )
-    sums = [((last.node.name, n), value) for last in explained for n, value in last.sums.items()]
     yield gauge_family(
         "node_resource_term",
         "One term of a calculated value, with its sign. The terms add up to the value.",

@@ -1,7 +1,7 @@
 """The cap that a pod's batch and mid limits ask for, and how one is put on a cgroup.
 
-Kubelet enforces `cpu` and `memory` only. We cap the pod's cgroup and never a container's: that
-one outlives its containers, and no runtime rewrites it.
+Kubelet enforces `cpu` and `memory` only. We cap the pod's cgroup and never a container's: the
+pod's outlives its containers, and no runtime rewrites it.
 """
 
 import math
@@ -68,8 +68,7 @@ def apply(layout: Layout, path: str, cap: Cap) -> None:
     refusals = []
     for file, text in _files(layout, path, cap):
         try:
-            with Path(file).open("r+b", buffering=0) as control:
-                control.truncate()
+            with os.fdopen(os.open(file, os.O_WRONLY | os.O_TRUNC), "wb", buffering=0) as control:
                 control.write(text.encode())
         except OSError as error:
             refusals.append(f"cannot write {text} to {file}: {error.strerror}")
