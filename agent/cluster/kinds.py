@@ -68,3 +68,4 @@ LEASES = Kind("coordination.k8s.io", "v1", "Lease", "leases")
 ACCESS_REVIEWS = Kind(
     "authorization.k8s.io", "v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews"
 )
+SELF_REVIEWS = Kind("authentication.k8s.io", "v1", "SelfSubjectReview", "selfsubjectreviews")

@@ -17,10 +17,10 @@ from typing import Any, TypeVar, overload
 import structlog
 from prometheus_client.metrics_core import Metric
 
+from agent.cluster import identity
 from agent.cluster.cache import State
 from agent.cluster.client import Call, Client
 from agent.cluster.connection import RELOAD_SECONDS, Connection
-from agent.cluster.credentials import node_name
 from agent.cluster.errors import (
     ApiError,
     CredentialsError,
@@ -28,7 +28,13 @@ from agent.cluster.errors import (
     NoCredentialsError,
     UnavailableError,
 )
-from agent.cluster.informer import Informer, Object, Source
+from agent.cluster.informer import (
+    FIRST_RETRY_SECONDS,
+    LONGEST_RETRY_SECONDS,
+    Informer,
+    Object,
+    Source,
+)
 from agent.cluster.kinds import NODES, PODS, Kind, field_equals
 from agent.cluster.lease import Election
 from agent.cluster.recorder import Recorder
@@ -59,6 +65,7 @@ class Cluster:
     def __init__(self, kubeconfig: Path | None, node_name: str | None, metrics: Metrics) -> None:
         self._kubeconfig = kubeconfig
         self._node_name = node_name or os.environ.get("NODE_NAME")
+        self._naming = asyncio.Lock()
         self._metrics = metrics
         self._connection = Connection(kubeconfig)
         self._informers: dict[Source, _Shared] = {}
@@ -83,10 +90,17 @@ class Cluster:
             await self._connection.close()
 
     async def node_name(self) -> str:
-        """Unless the setting or $NODE_NAME gives it, this waits for credentials."""
-        if not self._node_name:
-            credentials, _ = await self._connection.opened()
-            self._node_name = node_name(None, credentials)
+        """Unless the setting or $NODE_NAME gives it, this waits for credentials.
+
+        With a token it also waits for the server, as all that needs the name would anyway.
+        """
+        backoff = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS, jitter=1)
+        async with self._naming:
+            while not self._node_name:
+                try:
+                    self._node_name = await identity.node_name(None, self.client)
+                except UnavailableError:  # `report` shows it.
+                    await asyncio.sleep(backoff.next())
         return self._node_name
 
     @overload
@@ -155,8 +169,9 @@ class Cluster:
         informers = [shared.informer for shared in self._informers.values()]
         recent = time.monotonic() - PROBLEM_SHOWN_SECONDS
         warnings += [problem for at, problem in self._problems.values() if at > recent]
+        node = f"as node {self._node_name}" if self._node_name else "asking for the node's name"
         return Report(
-            summary=f"{credentials.server}, as node {self._node_name}, with {credentials.source}",
+            summary=f"{credentials.server}, {node}, with {credentials.source}",
             warnings=tuple(dict.fromkeys(warnings)),
             lines=tuple(map(_describe, informers)),
             details={

@@ -8,11 +8,11 @@ import time
 import pytest
 import yaml
 
-from agent.cluster import lease
+from agent.cluster import identity, lease
 from agent.cluster.cache import State
 from agent.cluster.client import connect
 from agent.cluster.errors import ConflictError, ForbiddenError
-from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, Kind
+from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, SELF_REVIEWS, Kind
 from agent.cluster.manifests import crd
 from agent.cluster.records import Meta, Node, Pod, Record
 from agent.cluster.session import Cluster
@@ -205,17 +205,17 @@ async def test_work_that_crashes_gives_the_lease_back(api, candidate):
 async def test_kubeconfig_that_impersonates_gets_only_that_users_rights(api, tmp_path):
     config = yaml.safe_load(api.admin_kubeconfig.read_text())
     config["users"][0]["user"] |= {
-        "as": "guest",
+        "as": "system:node:guest",
         "as-groups": ["one", "two"],
         "as-user-extra": {"example.com/why": ["test"]},
     }
     (tmp_path / "config").write_text(yaml.safe_dump(config))
-    review = Kind("authentication.k8s.io", "v1", "SelfSubjectReview", "selfsubjectreviews")
     async with connect(tmp_path / "config") as client:
-        assert (await client.create(review, {}))["status"]["userInfo"] == {
-            "username": "guest",
+        assert (await client.create(SELF_REVIEWS, {}))["status"]["userInfo"] == {
+            "username": "system:node:guest",
             "groups": ["one", "two", "system:authenticated"],
             "extra": {"example.com/why": ["test"]},
         }
         with pytest.raises(ForbiddenError):
             await client.get(NODES, "node-1")
+        assert await identity.node_name(None, client) == "guest"

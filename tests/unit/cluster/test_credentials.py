@@ -1,6 +1,5 @@
 import base64
 import json
-import socket
 import subprocess
 import sys
 
@@ -11,8 +10,6 @@ from agent.cluster import credentials
 from agent.cluster.client import connect
 from agent.cluster.errors import CredentialsError, NoCredentialsError
 from agent.cluster.session import Cluster
-from tests.support.cluster.pki import Authority
-from tests.support.needs import need_programs
 from tests.support.wait import eventually
 from tests.unit.cluster.server import running, write_kubeconfig
 
@@ -111,19 +108,6 @@ async def test_encrypted_key_is_refused_without_asking_for_its_password(tmp_path
     with pytest.raises(CredentialsError, match="must not be encrypted"):
         async with connect(write_kubeconfig(tmp_path / "config", user=user)):
             pass
-
-
-def test_node_name_order(tmp_path, monkeypatch):
-    need_programs("openssl")
-    pem = Authority(tmp_path, "ca").client("system:node:rack-1.example", ["system:nodes"])
-    kubelet = credentials.load(
-        write_kubeconfig(tmp_path / "c", user={"client-certificate": pem.name})
-    )
-    assert credentials.node_name(None, None) == socket.gethostname().lower()
-    assert credentials.node_name(None, kubelet) == "rack-1.example"
-    monkeypatch.setenv("NODE_NAME", "from-env")
-    assert credentials.node_name(None, kubelet) == "from-env"
-    assert credentials.node_name("from-setting", kubelet) == "from-setting"
 
 
 async def test_having_no_credentials_is_normal_until_they_appear(tmp_path, server, metrics):
