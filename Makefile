@@ -47,7 +47,7 @@ bench: $(VENV)/dev.installed tools ## Measure speed and memory
 soak: $(VENV)/dev.installed tools ## Apply random faults to a real node, and count what is lost
 	$(BIN)/python -m tests.soak $(ARGS)
 
-bundle: $(VENV)/dev.installed ## Build an archive that installs without a network
+bundle: $(VENV)/runtime.installed ## Build an archive that installs without a network
 	$(BIN)/python scripts/bundle.py $(ARGS)
 
 protos: $(VENV)/dev.installed ## Generate the kubelet API from protos/

@@ -18,7 +18,7 @@ from agent.config import Config
 from agent.controllers.allocations.controller import Allocations
 from agent.core.bus import Wakeup
 from agent.core.cordons import CordonBook
-from agent.core.errors import AgentError
+from agent.core.errors import describe
 from agent.core.lock import NodeLock
 from agent.core.offering import FIRST_INVENTORY_SECONDS, Offering, PluginRunner, Roster
 from agent.core.parts import Parts
@@ -88,6 +88,7 @@ class App:
                     allocations = await self._serve_devices(config)
                     self._systemd.ready(self.overview.summary())
                     await self._serve_the_rest(config, allocations)
+                    self.overview.starting = False
                     self.ready.set()
                     await self._reload.wait()
                     self._systemd.reloading()
@@ -111,9 +112,9 @@ class App:
     async def _reread(self, old: Config) -> Config:
         try:
             config = self._accept(await in_thread(self._read_config, name="config"))
-        except AgentError as error:
-            log.error("reload refused; the old configuration stays", reason=str(error))
-            self.overview.config_error = str(error)
+        except Exception as error:
+            log.error("reload refused; the old configuration stays", reason=describe(error))
+            self.overview.config_error = describe(error)
             return old
         log.info("configuration reloaded", changed=config != old)
         self.overview.config_error = ""
@@ -130,17 +131,19 @@ class App:
         offering = await keep(
             "offers", Offering, config.runtime_dir, kubelet.hardware_grace, self._roster, bus
         )
-        self._host = await keep("plugin_host", PluginHost, directory, self._roster, bus, metrics)
+        self._host = await keep(
+            "plugin_host", PluginHost, directory, self._lock, self._roster, bus, metrics
+        )
         await _at_most(STORED_STATE_SECONDS, allocations.loaded.wait())
         await _at_most(STORED_STATE_SECONDS, cordons.loaded.wait())
 
         plugins, common = config.plugins, (config.paths, bus, metrics)
-        names = [
+        runners = [
             await self._keep_plugin(VgpuPlugin, plugins.vgpu, *common, self._nvml),
             await self._keep_plugin(LvmPlugin, plugins.lvm, *common, self._lvm),
             await self._keep_plugin(FpgaPlugin, plugins.fpga, *common),
         ]
-        await _at_most(FIRST_INVENTORY_SECONDS + 1, offering.covers(names))
+        await _at_most(FIRST_INVENTORY_SECONDS + 1, offering.covers(runners))
         await _at_most(REGISTRATION_SECONDS, self._host.settle())
         control = await keep("control", ControlServer, config.runtime_dir, self.overview, cordons)
         await control.listening.wait()
@@ -148,10 +151,9 @@ class App:
 
     async def _keep_plugin(
         self, kind: type[Plugin], settings: PluginSettings, *arguments: object
-    ) -> str:
+    ) -> PluginRunner:
         recipe = (kind, (settings, *arguments), settings.enabled)
-        await self.parts.keep(kind.name, PluginRunner, *recipe, self._roster, self.bus)
-        return kind.name
+        return await self.parts.keep(kind.name, PluginRunner, *recipe, self._roster, self.bus)
 
     async def _serve_the_rest(self, config: Config, allocations: Allocations) -> None:
         if self._host and self.bus.holdings.value and not self.ready.is_set():

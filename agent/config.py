@@ -12,10 +12,11 @@ from agent.controllers.node_report.settings import NodeReportSettings
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.operator.settings import OperatorSettings
 from agent.core.errors import ConfigError
-from agent.core.settings import Paths, Section
+from agent.core.settings import Paths, Section, SettingError
 from agent.core.settings_reader import read_settings
 from agent.core.yaml_document import read_document
 from agent.kubelet.settings import KubeletSettings
+from agent.plugins.fpga.names import PREFIX as FPGA_PREFIX
 from agent.plugins.fpga.settings import FpgaSettings
 from agent.plugins.lvm.settings import LvmSettings
 from agent.plugins.vgpu.settings import VgpuSettings
@@ -36,6 +37,14 @@ class Plugins(Section, frozen=True):
     lvm: LvmSettings = LvmSettings()
     fpga: FpgaSettings = FpgaSettings()
 
+    def __post_init__(self) -> None:
+        for index, pool in enumerate(self.lvm.pools):
+            if pool.resource in self.vgpu.resource_names or pool.resource.startswith(FPGA_PREFIX):
+                raise SettingError(
+                    f"lvm.pools[{index}].resourceName",
+                    f"{pool.resource} is another plugin's resource; give the pool a name of its own",
+                )
+
 
 class Controllers(Section, frozen=True):
     node_report: NodeReportSettings = NodeReportSettings()
@@ -47,7 +56,7 @@ class Controllers(Section, frozen=True):
 
 class Config(Section, frozen=True):
     node_name: Annotated[
-        str | None,
+        Annotated[str, Meta(pattern=r"^[a-z0-9]([-a-z0-9.]*[a-z0-9])?$", max_length=253)] | None,
         Meta(description="Unset: $NODE_NAME, the node that the credentials name, the host name."),
     ] = None
     kubeconfig: Annotated[

@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.output == "json":
         _print_json(settings)
     else:
-        yaml.safe_dump(settings, sys.stdout, sort_keys=False, allow_unicode=True)
+        yaml.safe_dump(settings, sys.stdout, sort_keys=False)
     return 0
 
 

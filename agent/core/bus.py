@@ -7,7 +7,7 @@ values but never misses the last. Use them from the event loop's thread only.
 import asyncio
 from collections.abc import AsyncIterator
 from typing import Any, Generic, TypeVar
-from weakref import WeakSet
+from weakref import WeakKeyDictionary
 
 T = TypeVar("T")
 
@@ -16,20 +16,30 @@ class Wakeup:
     """Tells one loop that there is work. Any number of calls to `set` make one wake-up."""
 
     def __init__(self) -> None:
-        self._event = asyncio.Event()
+        self._due = False
+        self._waiter: asyncio.Future[None] | None = None
 
     def set(self) -> None:
-        self._event.set()
+        self._due = True
+        self._wake()
 
     async def wait(self, timeout: float | None = None) -> bool:
         """Wait for work, and say whether it came before the timeout."""
-        try:
-            async with asyncio.timeout(timeout):
-                await self._event.wait()
-        except TimeoutError:
-            return False
-        self._event.clear()
-        return True
+        if not self._due:
+            loop = asyncio.get_running_loop()
+            self._waiter = loop.create_future()
+            timer = None if timeout is None else loop.call_later(timeout, self._wake)
+            try:
+                await self._waiter
+            finally:
+                if timer:
+                    timer.cancel()
+        due, self._due = self._due, False
+        return due
+
+    def _wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class Topic(Generic[T]):
@@ -37,7 +47,7 @@ class Topic(Generic[T]):
 
     def __init__(self, initial: T) -> None:
         self._value = initial
-        self._subscribers: WeakSet[Wakeup] = WeakSet()
+        self._subscribers: WeakKeyDictionary[Wakeup, None] = WeakKeyDictionary()  # in order
 
     @property
     def value(self) -> T:
@@ -60,5 +70,5 @@ def subscribe(*topics: Topic[Any]) -> Wakeup:
     wakeup = Wakeup()
     wakeup.set()
     for topic in topics:
-        topic._subscribers.add(wakeup)
+        topic._subscribers[wakeup] = None
     return wakeup

@@ -21,6 +21,7 @@ log = structlog.get_logger()
 FIRST_INVENTORY_SECONDS = 3.0
 # Of the 0.6 s that a starting kubelet leaves us, if it did not wait for READY=1.
 HURRY_SECONDS = 0.2
+AFTERWARDS_SECONDS = 0.02
 
 
 class Roster:
@@ -59,6 +60,8 @@ class PluginRunner:
         bus: Bus,
     ) -> None:
         self._plugin = build(*arguments)
+        self.published = asyncio.Event()
+        """Set once this plugin answers, and no longer the one that it replaces."""
         self._enabled = enabled
         self._roster = roster
         self._bus = bus
@@ -81,6 +84,7 @@ class PluginRunner:
         name = self._plugin.name
         self._roster.enter(self._plugin, enabled=self._enabled)
         self._bus.inventories.publish({**self._bus.inventories.value, name: inventory})
+        self.published.set()
 
     async def _stand_in_when_late(self) -> None:
         with contextlib.suppress(TimeoutError):
@@ -104,34 +108,48 @@ class Offering:
         self._roster = roster
         self._bus = bus
         self._covered: Topic[frozenset[str]] = Topic(frozenset())
+        self._derived: dict[str, tuple[object, dict[str, Offer]]] = {}
 
-    async def covers(self, plugins: Collection[str]) -> None:
-        """Wait until the offers on the bus include those of all these plugins."""
+    async def covers(self, runners: Collection[PluginRunner]) -> None:
+        """Wait until these plugins answer, and the offers on the bus include theirs."""
+        for runner in runners:
+            await runner.published.wait()
         async for covered in self._covered:
-            if covered.issuperset(plugins):
+            if covered.issuperset(self._bus.inventories.value):
                 return
 
     async def run(self) -> None:
-        bus = self._bus
+        bus, loop = self._bus, asyncio.get_running_loop()
         await self._sightings.load()
         changed, unsaved = subscribe(bus.inventories, bus.holdings, bus.cordons), Wakeup()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._save_sightings(unsaved))
             while True:
                 await changed.wait(self._sightings.next_expiry())
-                offers: dict[str, Offer] = {}
+                before, offers = bus.offers.value, {}
                 for plugin in self._roster:
-                    offers |= self._offers_of(plugin, bus.inventories.value[plugin.name])
-                _log_changes(bus.offers.value, offers)
+                    offers |= self._offers_of(plugin)
                 bus.offers.publish(offers)
                 self._covered.publish(frozenset(bus.inventories.value))
-                unsaved.set()
+                # Kubelet hears of a change before the log and the disk do.
+                loop.call_later(AFTERWARDS_SECONDS, _log_changes, before, offers)
+                loop.call_later(AFTERWARDS_SECONDS, unsaved.set)
 
     async def _save_sightings(self, unsaved: Wakeup) -> None:
         while await unsaved.wait():
             await self._sightings.save()
 
-    def _offers_of(self, plugin: Plugin, inventory: Inventory) -> dict[str, Offer]:
+    def _offers_of(self, plugin: Plugin) -> dict[str, Offer]:
+        """Derive them anew only if what they come from has changed."""
+        bus = self._bus
+        inventory = bus.inventories.value[plugin.name]
+        graces = self._sightings.open_graces()
+        sources = (plugin, inventory, bus.holdings.value, bus.cordons.value, graces)
+        if self._derived.get(plugin.name, (None,))[0] != sources:
+            self._derived[plugin.name] = sources, self._derive(plugin, inventory)
+        return self._derived[plugin.name][1]
+
+    def _derive(self, plugin: Plugin, inventory: Inventory) -> dict[str, Offer]:
         """A plugin that fails here keeps its last offers, and spoils no other's."""
         before = {r: o for r, o in self._bus.offers.value.items() if o.plugin == plugin.name}
         self._sightings.note(name for device in inventory.devices for name in device.names)
@@ -155,18 +173,12 @@ class Offering:
 
 
 def _log_changes(old: Mapping[str, Offer], new: Mapping[str, Offer]) -> None:
-    """Log each device whose standing has changed, once kubelet has been told."""
+    """Log each device whose standing has changed."""
     before = {s.device.name: (s.health, s.cordoned) for o in old.values() for s in o.standings}
     for offer in new.values():
         for standing in offer.standings:
             if before.get(standing.device.name) != (standing.health, standing.cordoned):
                 say = log.info if standing.device.healthy else log.warning
                 fields = {"reason": standing.reason} if standing.reason else {}
-                entry = partial(
-                    say,
-                    f"device {standing.health.name.lower()}",
-                    resource=offer.resource,
-                    device=standing.device.name,
-                    **fields,
-                )
-                asyncio.get_running_loop().call_later(0.01, entry)
+                event = f"device {standing.health.name.lower()}"
+                say(event, resource=offer.resource, device=standing.device.name, **fields)

@@ -57,8 +57,11 @@ class Sightings:
             return True
         return name not in self._record.found and now < self._record.since + self._grace
 
-    def next_expiry(self) -> float | None:
-        """Seconds until `is_awaited` may answer otherwise."""
-        now = time.monotonic()
+    def open_graces(self) -> list[float]:
+        """The moments, still to come, from which `is_awaited` may answer otherwise."""
         ends = (start + self._grace for start in (self._record.since, self._started))
-        return min((end - now for end in ends if end > now), default=None)
+        return [end for end in ends if end > time.monotonic()]
+
+    def next_expiry(self) -> float | None:
+        """Seconds until the first of them."""
+        return min((end - time.monotonic() for end in self.open_graces()), default=None)

@@ -1,39 +1,66 @@
 """Hears of changes in a directory through inotify, even if it does not exist yet."""
 
-from collections.abc import Callable
+import asyncio
+import contextlib
+import errno
+import select
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+import structlog
 from asyncinotify import Inotify, Mask
 
+log = structlog.get_logger()
+
 NAMES_CHANGE = Mask.CREATE | Mask.DELETE | Mask.MOVED_FROM | Mask.MOVED_TO
+# While inotify is used up: often enough for kubelet's 0.6 s, and then another try.
+POLL_SECONDS, POLLS_PER_TRY = 0.1, 100
+
+OnChange = Callable[[str | None], None]
 
 
 async def watch_directory(
-    directory: Path,
-    on_change: Callable[[str | None], None],
-    mask: Mask = NAMES_CHANGE | Mask.CLOSE_WRITE,
+    directory: Path, on_change: OnChange, mask: Mask = NAMES_CHANGE | Mask.CLOSE_WRITE
 ) -> NoReturn:
     """Call `on_change` with the name of each entry that changes, until cancelled.
 
     It gets None when anything may have changed: as soon as the watch stands, when the directory
-    is made, removed or replaced, and when the kernel has dropped events.
+    is made, removed, replaced or mounted over, and when the kernel has dropped events.
     """
+    warned = False
+    while True:
+        try:
+            await _follow(directory, on_change, mask)
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENOSPC):
+                raise
+        if not warned:
+            remedy = "raise the sysctls fs.inotify.max_user_instances and max_user_watches"
+            log.warning("inotify is used up; polling", directory=str(directory), remedy=remedy)
+        warned = True
+        await _poll(directory, on_change)
+
+
+async def _follow(directory: Path, on_change: OnChange, mask: Mask) -> NoReturn:
     # The directory's own IN_DELETE_SELF does not come while a socket in it is still open.
     # So each ancestor is watched, for the one name that leads down to the directory.
     way_down = {path.parent: path.name for path in (directory, *directory.parents) if path.name}
+    watched: list[tuple[int, int]] = []
 
-    with Inotify() as inotify:
+    def watch_what_exists() -> None:
+        watched[:] = _inodes(directory)
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            for ancestor in reversed(way_down):
+                inotify.add_watch(ancestor, NAMES_CHANGE)
+            inotify.add_watch(directory, mask)
+        on_change(None)
 
-        def watch_what_exists() -> None:
-            try:
-                for ancestor in reversed(way_down):
-                    inotify.add_watch(ancestor, NAMES_CHANGE)
-                inotify.add_watch(directory, mask)
-            except (FileNotFoundError, NotADirectoryError):
-                pass
-            on_change(None)
+    def on_mount() -> None:
+        if _inodes(directory) != watched:
+            watch_what_exists()
 
+    with Inotify() as inotify, _watching_mounts(on_mount):
         watch_what_exists()
         while True:
             event = await inotify.get()
@@ -43,3 +70,37 @@ async def watch_directory(
                 on_change(name)
             elif Mask.Q_OVERFLOW in event.mask or (where and name and way_down.get(where) == name):
                 watch_what_exists()
+
+
+@contextlib.contextmanager
+def _watching_mounts(on_mount: Callable[[], None]) -> Iterator[None]:
+    """inotify stays on a directory that a mount has hidden. The mount table signals its changes."""
+    loop = asyncio.get_running_loop()
+    with Path("/proc/self/mounts").open("rb") as table, select.epoll() as changes:
+        changes.register(table, select.EPOLLPRI)  # which the loop cannot wait for by itself
+        loop.add_reader(changes, on_mount)
+        try:
+            yield
+        finally:
+            loop.remove_reader(changes)
+
+
+def _inodes(directory: Path) -> list[tuple[int, int]]:
+    found = []
+    with contextlib.suppress(OSError):
+        for path in (*reversed(directory.parents), directory):
+            status = path.stat()
+            found.append((status.st_dev, status.st_ino))
+    return found
+
+
+async def _poll(directory: Path, on_change: OnChange) -> None:
+    before: object = object()
+    for _ in range(POLLS_PER_TRY):
+        now = None
+        with contextlib.suppress(OSError):
+            now = directory.stat().st_mtime_ns
+        if now != before:
+            on_change(None)
+        before = now
+        await asyncio.sleep(POLL_SECONDS)

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 from agent.core.bus import Topic, subscribe
+from agent.core.lock import NodeLock
 from agent.core.offering import Roster
 from agent.core.offers import Offer
 from agent.core.topics import Bus, KubeletStart
@@ -19,9 +20,12 @@ FAREWELL_SECONDS = 0.2
 
 
 class PluginHost:
-    def __init__(self, directory: Path, roster: Roster, bus: Bus, metrics: Metrics) -> None:
+    def __init__(
+        self, directory: Path, lock: NodeLock, roster: Roster, bus: Bus, metrics: Metrics
+    ) -> None:
         self._endpoints: dict[str, Endpoint] = {}
         self._directory = directory
+        self._lock = lock
         self._roster = roster
         self._bus = bus
         self._metrics = metrics
@@ -30,6 +34,7 @@ class PluginHost:
         self._find_kubelet()
 
     async def run(self) -> None:
+        self._lock.renew()
         changed = subscribe(self._bus.offers)
         try:
             async with asyncio.TaskGroup() as tasks:
@@ -81,6 +86,8 @@ class PluginHost:
         del self._endpoints[resource]
 
     def _on_change(self, name: str | None) -> None:
+        if name is None:
+            self._lock.renew()  # the directory may be new, and another agent may have it
         if name in (None, KUBELET_SOCKET):
             self._find_kubelet()
         for resource in self._bus.offers.value:  # the order in which they then take turns

@@ -1,40 +1,38 @@
 """Turns an offer into the ListAndWatch message that kubelet can take."""
 
-from agent.core.offers import Offer, held_only
+from collections.abc import Sequence
+
+from agent.core.offers import Offer, Run, held_only
 from agent.kubelet.codec import encode_devices
 
 # grpc-go's default. Above it kubelet drops the plugin, and says why only in its own log.
 MAX_MESSAGE_BYTES = 4 * 2**20
-
-_Part = tuple[tuple[str, ...], bool, tuple[int, ...]]
 
 
 class Listing:
     """Keeps the encoded runs of the last list, so that one GPU's change costs one GPU's work."""
 
     def __init__(self) -> None:
-        self._encoded: dict[_Part, bytes] = {}
         self.refused_bytes = 0
         """The size of the last list if it was too large to send, else 0."""
+        self._encoded: dict[tuple[str, bool], tuple[Run, bytes]] = {}
 
-    def encode(self, offer: Offer, *, readmitting: bool) -> bytes:
-        """Encode the offer or, if that is too large, only the IDs that pods hold."""
-        parts = _parts(offer, readmitting)
-        self._encoded = {part: self._encoded.get(part) or _encode(part) for part in parts}
-        size = sum(map(len, self._encoded.values()))
+    def encode(self, offer: Offer, *, readmitting: bool) -> list[bytes]:
+        """Return the pieces of the offer's message or, if that is too large, of the held IDs'."""
+        pieces = self._pieces(offer.runs, readmitting)
+        size = sum(map(len, pieces))
         self.refused_bytes = size if size > MAX_MESSAGE_BYTES else 0
-        if self.refused_bytes:
-            return b"".join(map(_encode, _parts(held_only(offer), readmitting)))
-        return b"".join(self._encoded.values())
+        return self._pieces(held_only(offer).runs, readmitting) if self.refused_bytes else pieces
 
-
-def _parts(offer: Offer, readmitting: bool) -> list[_Part]:
-    return [
-        (run.ids, run.health.is_listed_healthy(readmitting=readmitting), run.numa_nodes)
-        for run in offer.runs
-    ]
-
-
-def _encode(part: _Part) -> bytes:
-    ids, healthy, numa_nodes = part
-    return encode_devices(ids, healthy=healthy, numa_nodes=numa_nodes)
+    def _pieces(self, runs: Sequence[Run], readmitting: bool) -> list[bytes]:
+        before, self._encoded = self._encoded, {}
+        pieces = []
+        for run in runs:
+            healthy = run.health.is_listed_healthy(readmitting=readmitting)
+            key = run.ids[0], healthy
+            known, piece = before.get(key, (None, b""))
+            if known != run:
+                piece = encode_devices(run.ids, healthy=healthy, numa_nodes=run.numa_nodes)
+            self._encoded[key] = run, piece
+            pieces.append(piece)
+        return pieces

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
+from agent.core.devices import Holding
 from agent.core.errors import AgentError
 from agent.kubelet.api import v1
 from agent.kubelet.sockets import CALL_FAILURES, call, explain_failure
@@ -24,20 +25,30 @@ class PodListing(Struct, frozen=True):
     holders: dict[tuple[str, str], PodName]
     """By resource and ID. What only an ordinary init container held is not listed."""
 
+    def as_holdings(self) -> list[Holding]:
+        """What can be known without the checkpoint: no answers, and names in place of UIDs."""
+        ids: dict[tuple[PodName, str], list[str]] = {}
+        for (resource, device_id), pod in sorted(self.holders.items()):
+            ids.setdefault((pod, resource), []).append(device_id)
+        return [
+            Holding(pod_uid="/".join(pod), container="", resource=resource, ids=tuple(held))
+            for (pod, resource), held in ids.items()
+        ]
+
 
 class PodResources:
     def __init__(self, socket: Path) -> None:
-        self._socket = socket
+        self.socket = socket
         self._last = (b"", PodListing(frozenset(), {}))
 
     async def list(self) -> PodListing:
         try:
             async with asyncio.timeout(LIST_SECONDS):
                 request = bytes(v1.ListPodResourcesRequest())
-                reply = await call(self._socket, "/v1.PodResourcesLister/List", request)
+                reply = await call(self.socket, "/v1.PodResourcesLister/List", request)
         except CALL_FAILURES as error:
             raise PodResourcesError(
-                f"{self._socket} does not answer ({explain_failure(error)}); "
+                f"{self.socket} does not answer ({explain_failure(error)}); "
                 "if kubelet runs, correct kubelet.podResourcesSocket"
             ) from error
         if reply != self._last[0]:

@@ -152,10 +152,10 @@ class DevicePluginService:
             while True:
                 await changed.wait(young_for or None)
                 young_for = self._readmission_left()
-                message = self._encode_list(readmitting=young_for > 0 or bus.readmitting.value)
-                update = (message, bus.checkpoint_doubts.value)
+                pieces = self._encode_list(readmitting=young_for > 0 or bus.readmitting.value)
+                update = (pieces, bus.checkpoint_doubts.value)
                 if update != sent:
-                    await call.send_message(message)
+                    await call.send_message(b"".join(pieces))
                     sent = update
         finally:
             streams = self.streams.value
@@ -166,16 +166,16 @@ class DevicePluginService:
         age = time.monotonic() - kubelet.at if kubelet else 0
         return max(READMISSION_SECONDS - age, 0)
 
-    def _encode_list(self, *, readmitting: bool) -> bytes:
+    def _encode_list(self, *, readmitting: bool) -> list[bytes]:
         offer = self._bus.offers.value.get(self.resource)
         if offer is None or offer.plugin != self.plugin_name:
-            return b""  # the resource has gone: this takes its capacity off the Node at once
-        message = self._listing.encode(offer, readmitting=readmitting)
+            return []  # the resource has gone: this takes its capacity off the Node at once
+        pieces = self._listing.encode(offer, readmitting=readmitting)
         problem = self._too_large(offer) if self._listing.refused_bytes else ""
         if problem and problem != self.problem:
             self._log.error("device list not sent", reason=problem)
         self.problem = problem
-        return message
+        return pieces
 
     def _too_large(self, offer: Offer) -> str:
         plugin = self._plugin

@@ -81,4 +81,8 @@ class _Bridge(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         log = structlog.get_logger()
         say = log.error if record.levelno >= logging.ERROR else log.warning
-        say(record.getMessage(), logger=record.name, exc_info=record.exc_info)
+        error = record.exc_info[1] if record.exc_info else None
+        if type(error).__module__ == "aiohttp.http_exceptions":
+            log.debug("malformed HTTP request", error=type(error).__name__)  # anyone can send one
+        else:
+            say(record.getMessage(), logger=record.name, exc_info=error)

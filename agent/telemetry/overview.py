@@ -30,6 +30,7 @@ Registration = Callable[[str], tuple[bool, str]]
 class Overview:
     def __init__(self, parts: Parts, roster: Roster, bus: Bus, registration: Registration) -> None:
         self.config_error = ""
+        self.starting = True
         self._parts = parts
         self._roster = roster
         self._bus = bus
@@ -42,6 +43,8 @@ class Overview:
         for name in self._parts.built:
             if report := self._report(name):
                 problems[name] = report.waiting_for
+        if self.starting:
+            problems["agent"] = "starting its controllers"
         return [f"{name}: {problem}" for name, problem in problems.items() if problem]
 
     def summary(self) -> str:

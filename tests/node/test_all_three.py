@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.support.cluster.node import CHECKPOINT, KUBELET_KUBECONFIG
+from tests.support.cluster.node import CHECKPOINT, KUBELET_KUBECONFIG, PLUGIN_DIR
 from tests.support.cluster.pods import container, pod_manifest
 from tests.support.hardware import DISK, FPGA, GPU, Hardware
 from tests.support.prometheus import promtool
@@ -177,3 +177,11 @@ def test_prometheus_scrapes_it_and_promtool_finds_nothing(cluster, serve, start_
     assert (checked.returncode, checked.stdout, checked.stderr) == (0, "", "")
     prometheus = start_prometheus(agent)
     prometheus.wait_query(f'{HELD}{{pod="holder", container="main", resource="{DISK}"}} == 30')
+
+
+def test_kubelet_s_disk_may_be_mounted_after_the_agent_has_started(cluster, hardware, start_agent):
+    cluster.kill("kubelet")
+    agent = start_agent(hardware.config, hardware.env)
+    cluster.run("mount", "-t", "tmpfs", "tmpfs", PLUGIN_DIR)
+    cluster.start("kubelet")
+    agent.wait_metric("device_agent_registered", 3)

@@ -152,3 +152,17 @@ def test_sigterm_at_any_moment_of_the_start_is_a_clean_stop(agent):
         wait_until(lambda moment=moment: moment in agent.log(), interval=0.001)
         assert agent.stop() == 0
         assert '"stopping"' in agent.log()
+
+
+def test_of_two_agents_that_started_before_kubelet_s_directory_one_serves(agent, make_agent):
+    second = make_agent({"kubelet": agent.config["kubelet"]}).start()
+    agent.start()
+    Path(agent.config["kubelet"]["devicePluginDir"]).mkdir()
+
+    def hosts_up():
+        return [
+            a.metric("device_agent_component_up", component="plugin_host") for a in (agent, second)
+        ]
+
+    wait_until(lambda: sorted(hosts_up()) == [0, 1])
+    assert "another agent is already running" in agent.log() + second.log()

@@ -7,6 +7,7 @@ from agent.controllers.allocations.controller import Allocations
 from agent.core.bus import Topic
 from agent.core.devices import Answer, Device, Holding, Inventory, Stake, mark
 from agent.core.errors import AllocationError
+from agent.core.lock import NodeLock
 from agent.core.offering import Offering, PluginRunner, Roster
 from agent.core.parts import Parts
 from agent.core.topics import Bus
@@ -79,7 +80,9 @@ class ToyNode:
             "allocations", Allocations, self.directory, self.root / "pods.sock", bus, metrics
         )
         await keep("offers", Offering, self.root / "run", grace, self.roster, bus)
-        self.host = await keep("host", PluginHost, self.directory, self.roster, bus, metrics)
+        self.host = await keep(
+            "host", PluginHost, self.directory, NodeLock(), self.roster, bus, metrics
+        )
         await self.allocations.loaded.wait()
         for plugin in plugins:
             await self.run_plugin(plugin)

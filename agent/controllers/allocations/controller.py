@@ -20,7 +20,7 @@ log = structlog.get_logger()
 # A running kubelet writes a deleted file anew as soon as it gets a list.
 MISSING_FILE_SECONDS = 3
 # PodResources cannot be watched. With the API server's word on pods, it is only a cross-check.
-POLL_SECONDS, CROSS_CHECK_SECONDS = 3, 60
+READMISSION_POLL_SECONDS, POLL_SECONDS, CROSS_CHECK_SECONDS = 1, 3, 60
 # A pod's containers are admitted one by one, and each rewrites the checkpoint.
 BURST_SECONDS = 0.1
 # A kubelet that starts during an API outage takes its pods back only when that ends.
@@ -35,12 +35,13 @@ class Allocations:
         """Set once the checkpoint has been read, or has failed to be."""
         self.pods_wanted = Wakeup()
         """Set when `read_pods` may have something new to decide."""
-        self.pods_in_sync = False
         self._bus = bus
         self._ledger = Ledger()
         self._checkpoint = Checkpoint(device_plugin_dir)
+        self._checkpoint_was_read = False
         self._pod_resources = PodResources(pod_resources_socket)
         self._listing_wanted = subscribe(bus.kubelet)
+        self._pods_in_sync = False
         self._readmitted: KubeletStart | None = None
         self._problems = {"checkpoint": "", "podResources": ""}
         self._read_errors = metrics.counter(
@@ -54,7 +55,7 @@ class Allocations:
 
     def report(self) -> Report:
         pods = {holding.pod_uid for holding in self._bus.holdings.value}
-        sources = "kubelet and the API server" if self.pods_in_sync else "kubelet alone"
+        sources = "kubelet and the API server" if self._pods_in_sync else "kubelet alone"
         return Report(
             summary=f"{len(pods)} {'pod holds' if len(pods) == 1 else 'pods hold'} devices, "
             f"going by {sources}",
@@ -71,8 +72,17 @@ class Allocations:
         self._ledger.pod_deleted(uid)
         self._publish()
 
+    def set_pods_in_sync(self, in_sync: bool) -> None:
+        if in_sync != self._pods_in_sync:
+            self._pods_in_sync = in_sync
+            self._listing_wanted.set()
+
     def _publish(self) -> None:
+        before = self._bus.holdings.value
         self._bus.holdings.publish(self._ledger.holdings())
+        if self._bus.holdings.value is not before:
+            self._listing_wanted.set()
+            self.pods_wanted.set()
 
     async def _follow_checkpoint(self) -> None:
         changed = Wakeup()
@@ -87,72 +97,90 @@ class Allocations:
             while True:
                 woken = await changed.wait(retry)
                 try:
-                    retry = await self._read_checkpoint(missing_is_final=not woken)
+                    retry = await self._read_checkpoint(is_retry=not woken)
                 finally:
                     self.loaded.set()
 
-    async def _read_checkpoint(self, *, missing_is_final: bool) -> float | None:
+    async def _read_checkpoint(self, *, is_retry: bool) -> float | None:
         """Return the seconds after which to look again, if the file left us no wiser."""
         try:
             entries = await self._checkpoint.read()
         except CheckpointError as error:
             self._read_errors.inc()
+            # Not each time: if kubelet's own format is what we cannot read, that would be a loop.
+            if is_retry or not self._problems["checkpoint"]:
+                self._doubt_checkpoint()
             self._note("checkpoint", f"{error}; the last good state is kept until kubelet mends it")
-            self._doubt_checkpoint()
+            if not self._checkpoint_was_read:
+                await self._read_pod_resources()
             return CROSS_CHECK_SECONDS
         self._note("checkpoint", "")
-        if entries is None and self._bus.holdings.value and not missing_is_final:
+        if entries is None and self._bus.holdings.value and not is_retry:
             self._doubt_checkpoint()
             return MISSING_FILE_SECONDS
-        before = self._ledger.holdings()
+        self._checkpoint_was_read = True
         self._ledger.read_checkpoint(entries or (), time.monotonic())
         self._publish()
-        if self._ledger.holdings() != before:
-            self._listing_wanted.set()
-            self.pods_wanted.set()
         return None
 
     async def _follow_pod_resources(self) -> None:
-        last, last_at = None, 0.0
+        last_news: object = None
         while True:
-            calm = self.pods_in_sync and self._readmitted == self._bus.kubelet.value
-            due = CROSS_CHECK_SECONDS if calm else POLL_SECONDS
-            if await self._listing_wanted.wait(POLL_SECONDS):
+            if await self._listing_wanted.wait(self._seconds_to_next_listing()):
                 await asyncio.sleep(BURST_SECONDS)
-            elif time.monotonic() < last_at + due:
-                continue
-            last_at = time.monotonic()
+            kubelet = self._bus.kubelet.value
             listing = await self._read_pod_resources()
-            # Listing makes kubelet forget ended pods, but only in memory. Without the API server,
-            # a fresh checkpoint is the only evidence of their end.
-            unlisted = self._ledger.unlisted()
-            news = (unlisted, listing and listing.pods, last_at // CROSS_CHECK_SECONDS)
-            if unlisted and not self.pods_in_sync and news != last:
+            self._judge_readmission(kubelet, listing)
+            # Listing makes kubelet forget ended pods, but only in memory. Without the API server
+            # a fresh checkpoint is the only evidence of their end, and with it, it keeps them from
+            # counting as holders again after a reboot.
+            doubted = self._ledger.ended() | (
+                set() if self._pods_in_sync else self._ledger.unlisted()
+            )
+            news = (doubted, listing and listing.pods, time.monotonic() // CROSS_CHECK_SECONDS)
+            if doubted and news != last_news:
                 self._doubt_checkpoint()
-            last = news
+            last_news = news
+
+    def _seconds_to_next_listing(self) -> float:
+        if self._bus.readmitting.value:
+            return READMISSION_POLL_SECONDS
+        calm = self._pods_in_sync and not self._ledger.ended()
+        return CROSS_CHECK_SECONDS if calm else POLL_SECONDS
 
     async def _read_pod_resources(self) -> PodListing | None:
-        kubelet, began, listing = self._bus.kubelet.value, time.monotonic(), None
-        try:
-            if kubelet and self._bus.holdings.value:
-                listing = await self._pod_resources.list()
-                self._ledger.read_pod_resources(listing, began)
-                self._publish()
-                self.pods_wanted.set()
+        kubelet, began = self._bus.kubelet.value, time.monotonic()
+        stands_in = bool(self._problems["checkpoint"]) and not self._checkpoint_was_read
+        if kubelet is None or (self._ledger.is_empty() and not stands_in):
             self._note("podResources", "")
+            return None
+        try:
+            listing = await self._pod_resources.list()
         except PodResourcesError as error:
-            if kubelet and began > kubelet.at + POLL_SECONDS:  # it opens after kubelet.sock
+            if began > kubelet.at + POLL_SECONDS:  # it opens after kubelet.sock
                 self._note("podResources", str(error))
-        self._judge_readmission(kubelet, listing)
+            return None
+        self._note("podResources", "")
+        if stands_in and not self._checkpoint_was_read:
+            self._ledger.read_checkpoint(listing.as_holdings(), began)
+        unlisted = self._ledger.unlisted()
+        self._ledger.read_pod_resources(listing, began)
+        self._publish()
+        if self._ledger.unlisted() != unlisted:
+            self.pods_wanted.set()
         return listing
 
     def _judge_readmission(self, kubelet: KubeletStart | None, listing: PodListing | None) -> None:
-        """Kubelet has its pods back once it lists one of the holders. They all come at once."""
-        holders = {holding.pod_uid for holding in self._bus.holdings.value}
-        back = not holders or (listing is not None and holders > self._ledger.unlisted())
-        if kubelet is None or back or time.monotonic() > kubelet.at + READMISSION_LIMIT_SECONDS:
-            self._readmitted = kubelet
-        self._bus.readmitting.publish(listing is not None and self._readmitted != kubelet)
+        if kubelet is None or kubelet == self._readmitted:
+            self._bus.readmitting.publish(False)
+        elif (
+            self._ledger.is_readmitted(listing)
+            or not self._pod_resources.socket.exists()  # so we will never know
+            or time.monotonic() > kubelet.at + READMISSION_LIMIT_SECONDS
+        ):
+            self._readmitted = kubelet  # published at the next look: the rest are just behind
+        else:
+            self._bus.readmitting.publish(True)
 
     def _doubt_checkpoint(self) -> None:
         self._bus.checkpoint_doubts.publish(self._bus.checkpoint_doubts.value + 1)

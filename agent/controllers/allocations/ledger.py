@@ -8,6 +8,7 @@ only on evidence:
 - its pod is in neither PodResources nor a pod list, both begun after the entry was first seen.
 """
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
@@ -16,6 +17,8 @@ from msgspec.structs import replace
 
 from agent.core.devices import Holding
 from agent.kubelet.pod_resources import PodListing, PodName
+
+_STATIC_UID = re.compile("[0-9a-f]{32}")  # a hash of the manifest, where others are UUIDs
 
 
 class KnownPod(Struct, frozen=True):
@@ -32,9 +35,16 @@ class _Holder:
     name: PodName | None = None
     name_is_sure: bool = False
     """The API server gave the name. PodResources has no UIDs, so its names are matched by ID."""
-    ended: bool = False
+    gone: bool = False
+    """Its pod has finished or been deleted. A static pod may come back, under the same UID."""
+    superseded: bool = False
+    """One of its IDs has gone to another pod."""
     unlisted: bool = False
     """The last PodResources listing that could have shown its IDs did not."""
+
+    @property
+    def ended(self) -> bool:
+        return self.gone or self.superseded
 
     @property
     def keys(self) -> set[tuple[str, str]]:
@@ -52,24 +62,44 @@ class Ledger:
             for entry in holder.entries
         )
 
-    def unlisted(self) -> frozenset[str]:
+    def is_empty(self) -> bool:
+        return not self._holders
+
+    def ended(self) -> set[str]:
+        """The UIDs that the checkpoint still names although they hold nothing."""
+        return {uid for uid, holder in self._holders.items() if holder.ended}
+
+    def is_readmitted(self, listing: PodListing | None) -> bool:
+        """Say whether a kubelet that has just started has taken our holders back.
+
+        Those from the API server all come at once. Static pods come sooner, and prove nothing.
+        """
+        awaited = [h for uid, h in self._live().items() if not _STATIC_UID.fullmatch(uid)]
+        if not awaited or listing is None:
+            return not awaited
+        return any(h.name in listing.pods or listing.holders.keys() & h.keys for h in awaited)
+
+    def unlisted(self) -> set[str]:
         """The UIDs that count as live although PodResources does not show their IDs."""
-        return frozenset(uid for uid, holder in self._live().items() if holder.unlisted)
+        return {uid for uid, holder in self._live().items() if holder.unlisted}
 
     def read_checkpoint(self, entries: Iterable[Holding], now: float) -> None:
         by_pod: dict[str, list[Holding]] = {}
         for entry in entries:
             by_pod.setdefault(entry.pod_uid, []).append(entry)
-        self._holders = {uid: self._holders.get(uid) or _Holder(now) for uid in by_pod}
-        for uid, holder in self._holders.items():
-            holder.entries = by_pod[uid]
+        known, self._holders = self._holders, {}
+        for uid, own in by_pod.items():
+            holder = known.get(uid)
+            if holder is None or (holder.ended and holder.entries != own):
+                holder = _Holder(now)
+            holder.entries, self._holders[uid] = own, holder
         newest = {
             key: holder.seen_at
             for holder in sorted(self._live().values(), key=lambda holder: holder.seen_at)
             for key in holder.keys
         }
         for holder in self._live().values():
-            holder.ended = any(newest[key] > holder.seen_at for key in holder.keys)
+            holder.superseded = any(newest[key] > holder.seen_at for key in holder.keys)
 
     def read_pod_resources(self, listing: PodListing, began: float) -> None:
         for holder in self._live().values():
@@ -77,7 +107,7 @@ class Ledger:
                 continue  # the listing may show the IDs' former holder
             names = {listing.holders[key] for key in holder.keys if key in listing.holders}
             if holder.name_is_sure:
-                holder.ended = bool(names - {holder.name})
+                holder.superseded = bool(names - {holder.name})
             elif len(names) == 1:
                 (holder.name,) = names
             holder.unlisted = not names
@@ -88,19 +118,19 @@ class Ledger:
         Returns the time after which a new list must begin to settle a doubt, if there is one.
         """
         doubts = []
-        for uid, holder in self._live().items():
+        for uid, holder in self._holders.items():
             if uid in pods:
-                holder.name, holder.ended = pods[uid].name, pods[uid].finished
+                holder.name, holder.gone = pods[uid].name, pods[uid].finished
                 holder.name_is_sure = True
             elif holder.unlisted and listed_at is not None and listed_at > holder.seen_at:
-                holder.ended = True
-            elif holder.unlisted:
+                holder.gone = True
+            elif holder.unlisted and not holder.ended:
                 doubts.append(holder.seen_at)
         return max(doubts, default=None)
 
     def pod_deleted(self, uid: str) -> None:
         if uid in self._holders:
-            self._holders[uid].ended = True
+            self._holders[uid].gone = True
 
     def _live(self) -> dict[str, _Holder]:
         return {uid: holder for uid, holder in self._holders.items() if not holder.ended}

@@ -25,13 +25,13 @@ class PodFeed:
             try:
                 with pods.subscribe(self._on_pod):
                     while await allocations.pods_wanted.wait():
-                        allocations.pods_in_sync = pods.synced
+                        allocations.set_pods_in_sync(pods.synced)
                         known = {pod.kubelet_uid: _known(pod) for pod in pods.records.values()}
                         list_after = allocations.read_pods(known, pods.listed_at)
                         if list_after is not None:
                             pods.request_list(list_after)
             finally:
-                allocations.pods_in_sync = False
+                allocations.set_pods_in_sync(False)
 
     def _on_pod(self, old: Pod | None, new: Pod | None) -> None:
         # A static pod runs on when its mirror is deleted, and kubelet knows it by another UID.

@@ -12,8 +12,8 @@ from tests.support.wait import eventually
 
 @pytest.fixture
 async def node(toy_node, monkeypatch):
-    for name in ("POLL_SECONDS", "BURST_SECONDS", "MISSING_FILE_SECONDS"):
-        monkeypatch.setattr(controller, name, 0.02)
+    for name in ("POLL", "READMISSION_POLL", "BURST", "MISSING_FILE"):
+        monkeypatch.setattr(controller, f"{name}_SECONDS", 0.02)
     await toy_node.kubelet.start()
     await toy_node.start_agent(ToyPlugin(toy("a")))
     await toy_node.kubelet.until(lambda: toy_node.kubelet.lists)
@@ -63,3 +63,28 @@ async def test_draining_ids_stay_healthy_until_kubelet_has_its_pods_back(node, m
     await node.wait_list({"a-0": True})
     node.kubelet.pods["web"] = web
     await node.wait_list({"a-0": False})
+
+
+async def test_a_pod_that_the_api_server_saw_end_is_got_out_of_the_checkpoint(node):
+    """Or it would count as a holder again after a reboot, and its cordoned ID as Healthy."""
+    node.allocations.set_pods_in_sync(True)
+    uid = node.kubelet.pods["web"].uid
+    node.kubelet.end("web")
+    node.allocations.pod_deleted(uid)
+    await eventually(lambda: uid not in (node.directory / FILE_NAME).read_text())
+
+
+async def test_pod_resources_stand_in_for_a_checkpoint_that_was_never_readable(node, monkeypatch):
+    await node.stop_agent()
+    writes = []
+
+    def write_a_newer_format():
+        writes.append((node.directory / FILE_NAME).write_text(f'{{"Format": {len(writes)}}}'))
+
+    monkeypatch.setattr(node.kubelet, "_write_checkpoint", write_a_newer_format)
+    write_a_newer_format()
+    await node.start_agent(ToyPlugin(toy("a", 4)))
+    await node.wait_list({"a-0": True})
+    assert holders(node) == ["web"]
+    await eventually(lambda: node.sample("checkpoint_errors_total") > 1)
+    assert node.bus.checkpoint_doubts.value == 1

@@ -91,3 +91,24 @@ def test_absence_from_both_counts_only_with_a_list_begun_after_the_entry(ledger,
     assert uids(ledger) == ["u1"]
     assert ledger.read_pods({}, 12) is None
     assert uids(ledger) == []
+
+
+def test_a_static_pod_that_comes_back_holds_its_ids_again(ledger):
+    ledger.read_pod_resources(NOBODY, 11)
+    ledger.read_pods({}, 12)
+    assert (uids(ledger), ledger.ended()) == ([], {"u1"})
+    ledger.read_pods({"u1": KnownPod(WEB, finished=False)}, 12)
+    assert uids(ledger) == ["u1"]
+
+
+def test_a_new_allocation_under_an_ended_uid_counts(ledger):
+    ledger.pod_deleted("u1")
+    ledger.read_checkpoint([holding("a-1", uid="u1")], 11)
+    assert uids(ledger) == ["u1"]
+
+
+def test_only_a_pod_from_the_api_server_shows_that_kubelet_has_its_pods_back(ledger):
+    ledger.read_checkpoint([ENTRY, holding("a-1", uid="0f" * 16)], 11)
+    static_only = PodListing(frozenset([OTHER]), {(TOYS, "a-1"): OTHER})
+    listings = (None, NOBODY, static_only, held_by(WEB))
+    assert [ledger.is_readmitted(listing) for listing in listings] == [False, False, False, True]

@@ -167,3 +167,9 @@ def test_durations_are_written_as_they_are_read(text):
 @pytest.mark.parametrize("text", ["0", "1000", "1536Mi", "10Gi"])
 def test_sizes_are_written_as_they_are_read(text):
     assert str(Size.parse(text)) == text
+
+
+@pytest.mark.parametrize("name", ["nvidia.com/gpu", "fpga.intel.com/space"])
+def test_a_pool_cannot_take_another_plugin_s_resource(problems, name):
+    (found,) = problems(CLEAN.replace("reserved: 1Gi", f"resourceName: {name}"))
+    assert f"plugins.lvm.pools[0].resourceName: {name} is another plugin's" in found

@@ -1,6 +1,7 @@
 """The plugin host against a simulated kubelet, over real sockets."""
 
 import asyncio
+import errno
 import shutil
 
 import pytest
@@ -120,7 +121,7 @@ async def test_a_crashed_plugin_keeps_its_list_and_its_answers(serving):
 async def reboot(node, plugin, **options):
     await node.kubelet.stop()
     await node.stop_agent()
-    shutil.rmtree(node.root / "run")
+    shutil.rmtree(node.root / "run", ignore_errors=True)
     await node.start_agent(plugin, **options)
 
 
@@ -162,3 +163,13 @@ async def test_a_plugin_that_is_switched_off_keeps_its_holders_through_a_reboot(
     await serving.run_plugin(ToyPlugin(toy("a")), enabled=False)
     await serving.kubelet.start()
     assert (serving.kubelet.failed, serving.kubelet.lists) == ([], {TOYS: {"a-0": True}})
+
+
+async def test_it_serves_on_a_node_whose_inotify_is_used_up(toy_node, monkeypatch):
+    def used_up():
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("agent.core.watch.Inotify", used_up)
+    await toy_node.start_agent(ToyPlugin(toy("a")))
+    await toy_node.kubelet.start()
+    await toy_node.wait_list(BOTH)
