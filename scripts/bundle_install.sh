@@ -31,11 +31,12 @@ find_python() {
     done
 }
 
-# The mark comes last, so an interrupted installation is begun anew.
-if [ ! -e "$target/.complete" ] || ! fits "$target/bin/python"; then
+# The mark comes last, so an interrupted installation is begun anew. So is one whose Python has
+# since been replaced by another version.
+if [ ! -e "$target/.complete" ] || ! "$target/bin/python" -I -c 'import agent' 2>/dev/null; then
     python=$(find_python) ||
-        fail "this bundle needs Python $pythons; see \"An older Python\" in $bundle/docs/install.md"
-    mkdir -p "$target" || fail "run this with sudo"
+        fail "found no Python that fits ($pythons); $bundle/docs/install.md says how to add one"
+    mkdir -p "$target" && [ -w "$target" ] || fail "run this with sudo"
     echo "unpack the agent into $target"
     "$python" -m venv --clear --without-pip "$target"
     PIP_CONFIG_FILE=/dev/null "$target/bin/python" -I "$bundle/pip.whl/pip" --isolated install \

@@ -29,6 +29,11 @@ async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -
         problems = [configuration.problem(problem) for problem in error.problems]
         return problems + await _blocking("service", lambda: service.check(config_file, None))
 
+    if os.geteuid() != 0 and process.unwritable(config.runtime_dir):
+        # Every other check would find a fault that is not there.
+        text = "only root sees kubelet's sockets, the disks and the agent; run this with sudo"
+        return [_about_file(config_file), process.agent.problem(text)]
+
     status, about_agent = process.ask_agent(config)
     kubelet_pid = kubelet.listener(config.kubelet.device_plugin_dir / KUBELET_SOCKET)
     server, gpus, pools, cards = await asyncio.gather(
@@ -39,7 +44,7 @@ async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -
     )
     found = [*gpus.devices, *pools.devices, *cards.devices]
     findings = [
-        *_about_file(config_file),
+        _about_file(config_file),
         *await _blocking("service", lambda: service.check(config_file, kubelet_pid)),
         *about_agent,
         *await _blocking("agent", lambda: process.check_host(config, running=status is not None)),
@@ -56,13 +61,10 @@ async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -
     return findings + (process.check_status(status, findings) if status else [])
 
 
-def _about_file(config_file: Path) -> Iterable[Finding]:
+def _about_file(config_file: Path) -> Finding:
     if config_file.exists():
-        yield configuration.ok(f"{config_file} is valid")
-    else:
-        yield configuration.ok(f"there is no {config_file}, so the defaults hold")
-    if os.geteuid() != 0:
-        yield configuration.warning("only root sees kubelet's sockets and the disks; use sudo")
+        return configuration.ok(f"{config_file} is valid")
+    return configuration.ok(f"there is no {config_file}, so the defaults hold")
 
 
 async def _blocking(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -31,11 +32,11 @@ def set_version(systemd, directory, version):
     file.write_text(file.read_text().replace(__version__, version))
 
 
-def build_bundle(checkout, output):
+def build_bundle(checkout, output, **env):
     """With this process's environment, which says how pip reaches its index."""
     command = [sys.executable, checkout / "scripts/bundle.py", "--output", output]
     command += ["--python", sysconfig.get_python_version()]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
     assert done.returncode == 0, done.stderr
 
 
@@ -64,6 +65,9 @@ def test_the_manual_works_from_the_bundle_without_a_network(systemd, tmp_path):
     (first,) = (each.name for each in systemd.path("/opt/device-agent").iterdir())
     assert systemd.run("sh", "-c", f"{home}/*/install").stdout == "unchanged\n"
 
+    systemd.run("mv", f"/opt/device-agent/{first}/lib", "/lib-of-a-python-that-is-gone")
+    assert "unpack the agent" in systemd.run("sh", "-c", f"{home}/*/install").stdout
+
     systemd.write("/editor", '#!/bin/sh\necho \'http: {listen: ":10271"}\' >>"$1"\n', mode=0o755)
     pid = main_pid(systemd)
     follow("docs/install.md", "Change the configuration", sudoedit="/editor")
@@ -75,7 +79,8 @@ def test_the_manual_works_from_the_bundle_without_a_network(systemd, tmp_path):
     shutil.copytree(ROOT, checkout, ignore=shutil.ignore_patterns(".*", "tests", "dist"))
     version_file = checkout / "agent/__init__.py"
     version_file.write_text(version_file.read_text().replace(__version__, "99.0.0"))
-    build_bundle(checkout, home / "next")
+    (wheels,) = home.glob("*/wheels")
+    build_bundle(checkout, home / "next", PIP_NO_INDEX="1", PIP_FIND_LINKS=str(wheels))
     systemd.run("device-agent", "cordon", "fpga")
     said = follow("docs/install.md", "Upgrade", home / "next")
     assert (status(systemd)["version"], status(systemd)["cordons"]) == ("99.0.0", ["fpga"])

@@ -9,7 +9,7 @@ import yaml
 
 from tests.support import manual
 from tests.support.agent import COMMAND
-from tests.support.needs import ROOT, need_programs
+from tests.support.needs import ROOT
 from tests.support.prometheus import promtool
 from tests.support.wait import wait_until
 
@@ -54,12 +54,21 @@ def test_the_dashboard_and_the_manual_hold_true_on_the_demo(machine, start_prome
     demo.wait()
 
 
+def as_discovered(node):
+    (address,) = (a["address"] for a in node["status"]["addresses"] if a["type"] == "InternalIP")
+    port = node["status"]["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+    return {"targets": [f"{address}:{port}"], "labels": {"instance": node["metadata"]["name"]}}
+
+
 def test_the_scrape_configuration_finds_the_agent_through_its_node(cluster, start_agent, tmp_path):
-    need_programs("prometheus")
     start_agent({"http": {"listen": ":10270"}})
     settings = yaml.safe_load(SCRAPE.read_text()) | {"global": {"scrape_interval": "1s"}}
-    (discovery,) = settings["scrape_configs"][0]["kubernetes_sd_configs"]
-    discovery["kubeconfig_file"] = str(cluster.admin_kubeconfig)
+    (job,) = settings["scrape_configs"]
+    job["kubernetes_sd_configs"][0]["kubeconfig_file"] = str(cluster.admin_kubeconfig)
+    if "kubernetes_sd_configs not found" in promtool("check", "config", SCRAPE, check=False).stderr:
+        # Debian builds Prometheus without it. The rest is then tested on what it would yield.
+        del job["kubernetes_sd_configs"]
+        job["static_configs"] = [as_discovered(cluster.node())]
     (tmp_path / "prometheus.yaml").write_text(yaml.safe_dump(settings))
     address = f"127.0.0.1:{cluster.machine.free_port()}"
     cluster.spawn(

@@ -106,6 +106,18 @@ def test_an_agent_that_never_gets_ready_holds_kubelet_only_until_its_deadline(sy
     wait_until(lambda: "start operation timed out" in systemd.journal())
 
 
+def test_doctor_sends_a_user_to_sudo_and_finds_no_false_faults(systemd):
+    boot(systemd)
+    # It becomes nobody only after its imports, as the checkout may be closed to others.
+    script = (
+        "import locale, os, shutil, agent.cli.doctor; from agent.cli.main import main; "
+        "os.setuid(65534); main(['doctor'])"
+    )
+    said = systemd.run(COMMAND.with_name("python"), "-c", script).stdout
+    assert "-> run this with sudo" in said
+    assert said.endswith("Found 1 problem.\n")
+
+
 def test_doctor_names_what_is_wrong_with_the_unit(systemd):
     # A kubelet under a unit name that ours has not heard of.
     listen = (
