@@ -8,7 +8,6 @@ import, copies private keys to /tmp, and breaks for good once /tmp is cleaned.
 
 import base64
 import os
-import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +17,6 @@ from urllib.parse import quote
 import msgspec
 import yaml
 
-from agent.cluster import x509
 from agent.cluster.errors import CredentialsError, NoCredentialsError
 from agent.cluster.kinds import Json
 from agent.cluster.proxy import proxy_for
@@ -82,16 +80,6 @@ def find(kubeconfig: Path | None) -> list[Path]:
     if not found:
         raise NoCredentialsError(f"no kubeconfig at {', '.join(map(str, candidates))}")
     return found
-
-
-def node_name(setting: str | None, credentials: Credentials | None) -> str:
-    """Our Node's name. The last resort is kubelet's too: the host name in lower case."""
-    return (
-        setting
-        or os.environ.get("NODE_NAME")
-        or (credentials and x509.node_name(credentials.certificate))
-        or socket.gethostname().lower()
-    )
 
 
 def _is_there(path: Path) -> bool:

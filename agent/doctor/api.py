@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from agent.cluster import credentials, x509
+from agent.cluster import credentials, identity
 from agent.cluster.client import Client, connect
 from agent.cluster.errors import ApiError, ForbiddenError, NoCredentialsError, NotFoundError
 from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, Json, Kind
@@ -59,7 +59,7 @@ def _without_credentials(config: Config, cause: str) -> Finding:
 async def _ask(
     client: Client, config: Config, needs: Needs, found: credentials.Credentials
 ) -> Seen:
-    node = credentials.node_name(config.node_name, found)
+    node = await identity.node_name(config.node_name, client)
     findings = []
     info: Json = {}
     try:
@@ -68,7 +68,7 @@ async def _ask(
     except NotFoundError:
         findings.append(api.problem(f"there is no Node named {node!r}; correct nodeName"))
 
-    kubelet_node = x509.node_name(found.certificate)
+    kubelet_node = await identity.kubelet_node(client)
     if kubelet_node not in (None, node):
         text = f"{found.source} is for Node {kubelet_node!r}, and nodeName is {node!r}"
         findings.append(api.problem(text, "take nodeName out of the configuration"))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from agent.cluster import credentials
+from agent.cluster import identity
 from agent.cluster.client import connect
 from agent.config import Config
 from agent.controllers.node_report import unpublish as node_report
@@ -18,8 +18,8 @@ async def unpublish(
     force: bool = False,
 ) -> None:
     """Clear what `nodeReport` and `nodeResource` publish, as asked. Raises `ApiError`."""
-    node = credentials.node_name(config.node_name, credentials.load(config.kubeconfig))
     async with connect(config.kubeconfig) as client:
+        node = await identity.node_name(config.node_name, client)
         if report:
             removed = await node_report.unpublish(client, node)
             say(f"Node {node}: removed {', '.join(removed) or 'no label and no condition'}")
