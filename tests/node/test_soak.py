@@ -9,7 +9,7 @@ from tests.soak.rig import Rig
 from tests.soak.run import Soak
 from tests.support.machine import tail
 
-# The agent takes 70 s to give up a silent watch, and an API server is slow to start.
+# The agent takes 100 s to give up a silent watch, and an API server is slow to start.
 LEFT_TO_THE_LONG_RUN = ("api-silence", "api-outage")
 
 

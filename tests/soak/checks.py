@@ -37,17 +37,20 @@ class Tenant:
     started_at: float | None = None
     """When its main container started, once it has been seen to run in this boot."""
     rebooted_at: float = 0
-    """When the power was last cut under it."""
+    """When the power was cut under it, if it has not been seen to run since."""
 
 
 def fate(tenant, status):
-    """Return starting, running or finished; or how it ended: refused, rebooted or lost."""
-    if status.get("phase") == "Failed":
+    """Return starting, running or stranded; or its end: finished, refused, rebooted or lost."""
+    phase, cut_off = status.get("phase"), tenant.rebooted_at and not tenant.restarts
+    if phase == "Pending" and cut_off and has_containers(status):
+        return "stranded"  # Kubelet gives such a pod no second sandbox, yet never fails it.
+    if phase == "Failed":
         # Kubelet gives the pod as a whole a reason only when it turns the pod away or evicts it.
         if status.get("reason"):
             return "lost" if tenant.admitted else "refused"
-        return "rebooted" if tenant.rebooted_at and not tenant.restarts else "lost"
-    if status.get("phase") == "Succeeded":
+        return "rebooted" if cut_off else "lost"
+    if phase == "Succeeded":
         return "finished" if tenant.finishes else "lost"
     started_at = running_since(status)
     if tenant.started_at not in (None, started_at) and started_at is not None:
@@ -55,6 +58,11 @@ def fate(tenant, status):
     # A status from before the reboot stays in the API server until kubelet replaces it.
     fresh = started_at is not None and started_at > tenant.rebooted_at
     return "running" if fresh and not tenant.finishes else "starting"
+
+
+def has_containers(status):
+    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+    return any(each.get("containerID") for each in containers)
 
 
 def running_since(status):

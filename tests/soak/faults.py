@@ -62,6 +62,8 @@ def reload_split(rig):
         rig.agent.reload({"plugins": {"vgpu": {"splitCount": SPLIT // 2}}})
         rig.wait_list(draining)
         if rig.random.random() < 0.5:
+            # A starting kubelet is shown the held IDs as healthy, those of a departing pod too.
+            wait_until(rig.workload.all_departed, timeout=PATIENCE, interval=0.2)
             restart_kubelet(rig, draining | held, draining)
             rig.wait_list(draining)
     finally:
@@ -174,7 +176,7 @@ def late_driver(rig):
     try:
         rig.agent.start()
         rig.launch_kubelet()
-        wait_until(rig.pod_resources, "kubelet to judge its pods", timeout=PATIENCE, interval=0.2)
+        rig.wait_first_pods_judged()
     finally:
         gpus.load_driver()
     rig.recover()

@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.soak import checks, evidence
 from tests.soak.workload import Workload
-from tests.support.agent import Agent
+from tests.support.agent import COMMAND, Agent
 from tests.support.cluster.node import CHECKPOINT, PLUGIN_DIR
 from tests.support.hardware import DISK, FPGA, Hardware
 from tests.support.needs import ROOT, find_program, tool_path
@@ -58,7 +58,11 @@ class Rig:
         # PYTHONPATH makes the agent this copy of the project, wherever it was installed from.
         env = {"PATH": f"{self.lvm_gate.parent}:{tool_path()}", "PYTHONPATH": ROOT}
         self.agent = Agent(
-            cluster.machine, self.directory, self.hardware.config, self.hardware.env | env
+            cluster.machine,
+            self.directory,
+            self.hardware.config,
+            self.hardware.env | env,
+            command=("nice", "--adjustment=-10", COMMAND),  # as in the unit
         )
         vgpu = {
             "limitLibrary": write_limit_library(self.directory / "libvgpu.so"),  # uses stateDir
@@ -153,6 +157,16 @@ class Rig:
         seconds = self.wait_list(*acceptable, written_after=opened) - opened
         without_cpu = evidence.seconds_without_cpu(self.agent.pid) - waited_before
         self.recoveries.append(Recovery(seconds, RESTART_LIMIT, without_cpu))
+
+    def wait_first_pods_judged(self):
+        """Wait until a new kubelet has taken in the pods that were there when it started."""
+
+        def judged():
+            if self.pod_resources():
+                return True
+            return self.cluster.get("Pod", self.workload.resident)["status"]["phase"] == "Failed"
+
+        wait_until(judged, "kubelet to judge its pods", timeout=PATIENCE, interval=0.1)
 
     @contextlib.contextmanager
     def state_disk_full(self):

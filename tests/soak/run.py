@@ -59,6 +59,8 @@ class Soak:
         return outcome
 
     def _check(self, outcome):
+        # Among its first pods, kubelet still counts the devices of ended ones as taken.
+        self._rig.wait_first_pods_judged()
         # Kubelet takes pods in order: when a new one runs, it has judged all the others.
         self._wait_for_pods(outcome, witness=self._rig.workload.arrive())
         self._wait_for_calm(outcome)

@@ -17,15 +17,23 @@ class Workload:
         self._cluster = cluster
         self._random = random
 
+    @property
+    def resident(self):
+        """The pod that goes last. It holds all three resources, in an init container too."""
+        return next(iter(self.tenants))
+
     def arrive(self, *, may_finish=False):
-        """Create a pod of a random shape, without waiting for it."""
+        """Create a pod without waiting for it: the resident first, then ones of random shapes."""
         chance = self._random.random
         limits = {GPU: self._random.randint(1, 2), DISK: self._random.randint(1, 8), FPGA: 1}
-        if chance() < 0.4:
-            limits = dict(self._random.sample(sorted(limits.items()), self._random.randint(1, 2)))
-        finishes = may_finish and chance() < 0.4
-        restarts = not finishes and chance() < 0.7
-        containers = ["main", "first"] if chance() < 0.5 else ["main"]
+        finishes, restarts, containers = False, True, ["main", "first"]
+        if self.tenants:
+            if chance() < 0.4:
+                some = self._random.sample(sorted(limits.items()), self._random.randint(1, 2))
+                limits = dict(some)
+            finishes = may_finish and chance() < 0.4
+            restarts = not finishes and chance() < 0.6
+            containers = ["main", "first"] if chance() < 0.5 else ["main"]
         self.counts["created"] += 1
         pod = self._cluster.create_pod(
             f"pod-{self.counts['created']}",
@@ -42,7 +50,10 @@ class Workload:
     def thin_out(self, staying=STAYING):
         """Tell pods to go, without waiting for them."""
         while len(self.tenants) > staying:
-            self._remove(self._random.choice(list(self.tenants)))
+            self._remove(self._random.choice(list(self.tenants)[1:] or [self.resident]))
+
+    def all_departed(self):
+        return len(self._cluster.list("Pod", "default")) == len(self.tenants)
 
     def live(self, bookings):
         uids = {each.uid for each in self.tenants.values()}
@@ -62,26 +73,26 @@ class Workload:
         """Return the pods that ended, as (tenant, fate, status), and those still under way."""
         pods = {pod["metadata"]["name"]: pod for pod in self._cluster.list("Pod", "default")}
         waiting = [f"{name} has not gone" for name in pods.keys() - self.tenants.keys()]
-        ended = []
-        for tenant in list(self.tenants.values()):
+        ended, stranded = [], []
+        for tenant in self.tenants.values():
             status = pods[tenant.name]["status"]
-            tenant.admitted |= _has_run(status)
-            fate = checks.fate(tenant, status)
-            if fate == "running":
-                tenant.started_at = checks.running_since(status)
-            elif fate == "starting":
-                waiting.append(f"{tenant.name} is still starting: {status}")
-            else:
-                self.counts[fate] += 1
-                ended.append((tenant, fate, status))
-                self._remove(tenant.name)
+            tenant.admitted |= checks.has_containers(status)
+            match checks.fate(tenant, status):
+                case "running":
+                    tenant.started_at, tenant.rebooted_at = checks.running_since(status), 0
+                case "starting":
+                    waiting.append(f"{tenant.name} is still starting: {status}")
+                case "stranded":
+                    stranded.append((tenant, "rebooted", status))
+                case fate:
+                    ended.append((tenant, fate, status))
+        if not waiting:  # Until then, word may yet come that kubelet has turned them away.
+            ended += stranded
+        for tenant, fate, _ in ended:
+            self.counts[fate] += 1
+            self._remove(tenant.name)
         return ended, waiting
 
     def _remove(self, name):
         self._cluster.delete("Pod", name)
         del self.tenants[name]
-
-
-def _has_run(status):
-    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-    return any(each.get("containerID") for each in containers)

@@ -28,6 +28,7 @@ RUNS_SINCE_60 = {
     "phase": "Running",
     "containerStatuses": [{"state": {"running": {"startedAt": "1970-01-01T00:01:00Z"}}}],
 }
+HALF_STARTED = {"phase": "Pending", "containerStatuses": [{"containerID": "c", "state": {}}]}
 NEVER_REBOOTED = {"restarts": False, "rebooted_at": 70}
 
 
@@ -46,6 +47,8 @@ def held(pod):
         pytest.param(NEVER_REBOOTED, {"phase": "Failed"}, "rebooted", id="reboot-ends-never-pod"),
         pytest.param(NEVER_REBOOTED, TURNED_AWAY, "lost", id="reboot-excuses-no-refusal"),
         pytest.param({"rebooted_at": 70}, RUNS_SINCE_60, "starting", id="status-of-former-boot"),
+        pytest.param(NEVER_REBOOTED, HALF_STARTED, "stranded", id="reboot-in-never-pods-start"),
+        pytest.param({"rebooted_at": 70}, HALF_STARTED, "starting", id="always-pod-must-come-back"),
         pytest.param({"started_at": 50}, RUNS_SINCE_60, "lost", id="container-was-replaced"),
         pytest.param({}, {"phase": "Succeeded"}, "lost", id="stopped-gracefully-by-kubelet"),
     ],
