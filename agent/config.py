@@ -42,7 +42,7 @@ class Plugins(Section, frozen=True):
             if pool.resource in self.vgpu.resource_names or pool.resource.startswith(FPGA_PREFIX):
                 raise SettingError(
                     f"lvm.pools[{index}].resourceName",
-                    f"{pool.resource} is another plugin's resource; give the pool a name of its own",
+                    f"{pool.resource} is another plugin's resource; give the pool its own name",
                 )
 
 

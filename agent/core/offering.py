@@ -157,8 +157,13 @@ class Offering:
         def serves(resource: str) -> bool:
             return self._roster.is_enabled(plugin.name) and plugin.serves(resource)
 
+        # Once a resource is switched off, its later holders are some other plugin's business.
+        standings = (standing for offer in before.values() for standing in offer.standings)
+        listed = {(h.pod_uid, h.resource) for standing in standings for h in standing.holdings}
+
         def is_its(holding: Holding) -> bool:
-            return serves(holding.resource) or holding.resource in before or owns(plugin, holding)
+            known = (holding.pod_uid, holding.resource) in listed
+            return known or serves(holding.resource) or owns(plugin, holding)
 
         awaited = partial(self._sightings.is_awaited, looked=not inventory.pending)
         holdings = filter(is_its, self._bus.holdings.value)

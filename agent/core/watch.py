@@ -14,6 +14,7 @@ from asyncinotify import Inotify, Mask
 log = structlog.get_logger()
 
 NAMES_CHANGE = Mask.CREATE | Mask.DELETE | Mask.MOVED_FROM | Mask.MOVED_TO
+_LOST_TRACK = Mask.Q_OVERFLOW | Mask.MOVE_SELF
 # While inotify is used up: often enough for kubelet's 0.6 s, and then another try.
 POLL_SECONDS, POLLS_PER_TRY = 0.1, 100
 
@@ -54,6 +55,9 @@ async def _follow(directory: Path, on_change: OnChange, mask: Mask) -> NoReturn:
             for ancestor in reversed(way_down):
                 inotify.add_watch(ancestor, NAMES_CHANGE)
             inotify.add_watch(directory, mask)
+            # It exists, and cannot go without its parent's hearing. Busy /run need not wake us.
+            for ancestor in directory.parents[1:]:
+                inotify.add_watch(ancestor, Mask.MOVE_SELF)
         on_change(None)
 
     def on_mount() -> None:
@@ -68,7 +72,7 @@ async def _follow(directory: Path, on_change: OnChange, mask: Mask) -> NoReturn:
             where = event.watch.path if event.watch else None
             if where == directory and name:
                 on_change(name)
-            elif Mask.Q_OVERFLOW in event.mask or (where and name and way_down.get(where) == name):
+            elif event.mask & _LOST_TRACK or (where and name and way_down.get(where) == name):
                 watch_what_exists()
 
 

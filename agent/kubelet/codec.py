@@ -110,7 +110,9 @@ def _text(number: int, text: str) -> bytes:
 
 
 def _field(number: int, content: bytes) -> bytes:
-    return bytes([number << 3 | _BYTES]) + _varint(len(content)) + content
+    if len(content) < 0x80:
+        return b"%c%c%b" % (number << 3 | _BYTES, len(content), content)
+    return b"%c%b%b" % (number << 3 | _BYTES, _varint(len(content)), content)
 
 
 def _varint(value: int) -> bytes:
@@ -173,6 +175,8 @@ def _fields(data: bytes) -> Iterator[tuple[int, bytes | int]]:
 
 
 def _read_varint(data: bytes, position: int) -> tuple[int, int]:
+    if position < len(data) and data[position] < 0x80:
+        return data[position], position + 1
     value = 0
     for count, byte in enumerate(data[position : position + 10]):
         value |= (byte & 0x7F) << 7 * count

@@ -11,7 +11,7 @@ from agent.core import offering
 from agent.core.topics import Cordons
 from agent.kubelet import listing, service
 from agent.kubelet.api import v1beta1 as api
-from tests.support.toy import TOYS, ToyPlugin, toy
+from tests.support.toy import TOYS, ToyPlugin, holding, toy
 from tests.support.wait import eventually
 
 BOTH = {"a-0": True, "a-1": True}
@@ -173,3 +173,14 @@ async def test_it_serves_on_a_node_whose_inotify_is_used_up(toy_node, monkeypatc
     await toy_node.start_agent(ToyPlugin(toy("a")))
     await toy_node.kubelet.start()
     await toy_node.wait_list(BOTH)
+
+
+async def test_a_plugin_that_is_switched_off_lets_go_with_its_own_last_holder(serving):
+    await serving.parts.drop("allocations")
+    ours, theirs = holding("a-0", terms=""), holding("a-1", uid="pod-2", terms="")
+    serving.bus.holdings.publish((ours,))
+    await eventually(lambda: serving.bus.offers.value[TOYS].standings[0].holdings)
+    await serving.run_plugin(ToyPlugin(toy("a")), enabled=False)
+    await serving.wait_list({"a-0": True})
+    serving.bus.holdings.publish((theirs,))
+    await serving.wait_list(None)
