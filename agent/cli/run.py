@@ -17,6 +17,7 @@ LAST_WORD_SECONDS = 1.8  # whatever the parts do, SIGTERM ends the process withi
 # While a thread computes, the loop waits this long for the GIL after each system call. At
 # Python's 5 ms, an import beside it can make a registration miss kubelet's 0.6 s.
 SWITCH_SECONDS = 0.0002
+M_ARENA_MAX = -8  # from <malloc.h>
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,11 +31,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> NoReturn:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # the file is about to be read anyway
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    sys.setswitchinterval(SWITCH_SECONDS)
     faulthandler.enable()  # the watchdog's SIGABRT then shows where every thread stood
 
-    # structlog imports rich if it finds it, for 40 ms and 5 MiB. We print plain tracebacks.
-    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
+    _tune_interpreter()
     # Imports make no garbage, and what they do make need never be looked at again.
     gc.disable()
     import asyncio
@@ -60,6 +59,17 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         loop.run_until_complete(running)
     # Every part has stopped. An orderly exit would wait for any thread that a dead disk holds.
     os._exit(0)
+
+
+def _tune_interpreter() -> None:
+    import ctypes
+
+    sys.setswitchinterval(SWITCH_SECONDS)
+    # structlog imports rich if it finds it, for 40 ms and 5 MiB. We print plain tracebacks.
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
+    # Under the GIL a heap per thread gains nothing, and strands 4 MiB. Only glibc has them.
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
 
 
 def _read_config(path: Path, noderesource_plugins: str | None) -> "Config":

@@ -165,8 +165,8 @@ def _why_drain(device: Device, claims: Sequence[_Claim], serves: Callable[[str],
         if not serves(resource):
             return f"{resource} is no longer served; it goes when its holders end"
         if terms != device.terms:
-            was = terms or "another plugin cut it"
-            return f"held as {was}; becomes {device.terms} when its holders end"
+            was = f"as {terms}" if terms else "on another plugin's terms"
+            return f"held {was}; becomes {device.terms} when its holders end"
     return ""
 
 

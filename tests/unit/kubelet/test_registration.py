@@ -181,6 +181,7 @@ async def test_a_plugin_that_is_switched_off_lets_go_with_its_own_last_holder(se
     serving.bus.holdings.publish((ours,))
     await eventually(lambda: serving.bus.offers.value[TOYS].standings[0].holdings)
     await serving.run_plugin(ToyPlugin(toy("a")), enabled=False)
-    await serving.wait_list({"a-0": True})
+    await eventually(lambda: "no longer" in serving.bus.offers.value[TOYS].standings[0].reason)
+    assert serving.kubelet.lists[TOYS].keys() >= {"a-0"}
     serving.bus.holdings.publish((theirs,))
     await serving.wait_list(None)
