@@ -13,6 +13,7 @@ from agent.core.topics import Bus
 from agent.plugins.vgpu.answers import Share, build_answer
 from agent.plugins.vgpu.fleet import Fleet
 from agent.plugins.vgpu.hardware import Gpu
+from agent.plugins.vgpu.history import History
 from agent.plugins.vgpu.host import Host
 from agent.plugins.vgpu.placement import Links, Placement
 from agent.plugins.vgpu.remapping import Table
@@ -25,6 +26,7 @@ class Allocator:
     def __init__(self, settings: VgpuSettings, bus: Bus, fleet: Fleet) -> None:
         self.cuts: dict[str, Cut] = {}
         """By UUID, in PCI order."""
+        self.history = History()
         self._settings = settings
         self._bus = bus
         self._fleet = fleet
@@ -58,11 +60,12 @@ class Allocator:
         if host.limits_problem:
             raise AllocationError(f"no GPU is served without its limits: {host.limits_problem}")
         ids = list(dict.fromkeys(ids))
+        former = self._former_splits(resource, ids)
         remapped = self._remap(resource, ids) if self._settings.legacy_preferred else {}
         by_gpu: dict[str, list[str]] = {}
         for slice_id in remapped.values() or ids:
             by_gpu.setdefault(gpu_named_by(slice_id), []).append(slice_id)
-        shares = [self._share(resource, uuid, slices) for uuid, slices in by_gpu.items()]
+        shares = [self._share(resource, uuid, slices, former) for uuid, slices in by_gpu.items()]
         serial = os.urandom(8).hex()
         answer = build_answer(
             resource, shares, self._settings, host.files, serial=serial, slice_by_ticket=remapped
@@ -84,24 +87,44 @@ class Allocator:
             raise AllocationError(f"{uuid!r} is not a GPU of this node (found: {found})")
         return self.cuts[uuid]
 
-    def _share(self, resource: str, uuid: str, ids: Sequence[str]) -> Share:
+    def _former_splits(self, resource: str, ids: Sequence[str]) -> dict[str, int]:
+        """Look up the IDs that the settings no longer make, and refuse one that they never did."""
+        placement, splits = self.placement(resource), {}
+        for device_id in ids:
+            if placement.has(device_id):
+                continue
+            cut = self._cut(gpu_named_by(device_id))
+            split = self.history.split_of(resource, device_id)
+            if split is None:
+                served = f"served as {cut.terms} of {cut.resource}"
+                why = f"left out: {cut.left_out}" if cut.left_out else served
+                raise AllocationError(f"{device_id!r} was never offered; its GPU is {why}")
+            splits[device_id] = split
+        return splits
+
+    def _share(
+        self, resource: str, uuid: str, ids: Sequence[str], former: Mapping[str, int]
+    ) -> Share:
         cut = self._cut(uuid)
-        split = self._split_of(resource, cut, ids)
+        split = self._split_of(resource, cut, ids, former)
         terms = cut.terms if split == cut.terms.split else replace(cut.terms, split=split)
         problem = self._fleet.ailment(uuid) if self._fleet.is_broken(uuid) else ""
         if problem := problem or unfit(cut.gpu, terms):
             raise AllocationError(f"GPU {uuid} cannot be used: {problem}")
         return Share(cut.gpu, terms, len(ids))
 
-    def _split_of(self, resource: str, cut: Cut, ids: Sequence[str]) -> int:
+    def _split_of(
+        self, resource: str, cut: Cut, ids: Sequence[str], former: Mapping[str, int]
+    ) -> int:
         """An ID from before a change of the split count is worth what it was worth then."""
         if ids == [cut.gpu.uuid]:
             return 1
-        split = cut.terms.split
+        split = max(former.get(i, 0) for i in ids) or cut.terms.split
         for standing in self._draining(resource):
             for record in map(record_of, standing.holdings):
                 if record and cut.gpu.uuid in record.gpus:
                     split = record.gpus[cut.gpu.uuid].split
+        # Another plugin's IDs do not tell their split count, only the least it can have been.
         return max(split, len(ids), max(map(slice_number, ids)) + 1)
 
     def _draining(self, resource: str) -> list[Standing]:

@@ -59,6 +59,9 @@ class Placement:
             for a, row in zip(gpus, self._links, strict=True)
         ]
 
+    def has(self, device_id: str) -> bool:
+        return device_id in self._ids
+
     def choose(
         self, available: Collection[str], must_include: Sequence[str], size: int
     ) -> list[str]:

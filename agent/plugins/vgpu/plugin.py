@@ -90,6 +90,8 @@ class VgpuPlugin:
 
     async def run(self, publish: Callable[[Inventory], None]) -> None:
         self._publish, self._scanned = publish, False
+        self._allocator.history.note_offers(self._bus.offers.value.values())
+        self._allocator.history.note_holdings(self._holdings())
         saved, boot_id = await self._store.load(), _boot_id(self._paths.proc)
         if saved is None or saved.boot_id != boot_id:
             saved = Memory(boot_id)
@@ -102,6 +104,7 @@ class VgpuPlugin:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._drive())
                 group.create_task(self._follow_bus())
+                group.create_task(self._follow_holdings())
                 group.create_task(self._keep_host_prepared(group))
                 group.create_task(self._follow_predecessor(group))
                 group.create_task(self._do_chores(saved))
@@ -176,6 +179,14 @@ class VgpuPlugin:
         while await changed.wait():
             self._fleet.clear_uncordoned()
             self._refresh()
+
+    async def _follow_holdings(self) -> None:
+        async for _ in self._bus.holdings:
+            self._allocator.history.note_holdings(self._holdings())
+
+    def _holdings(self) -> list[Holding]:
+        holdings = self._bus.holdings.value
+        return [held for held in holdings if self.serves(held.resource) or owns(self, held)]
 
     async def _prepare_host(self) -> None:
         mounted = {m.host_path for held in self._bus.holdings.value for m in held.answer.mounts}
@@ -256,9 +267,8 @@ class VgpuPlugin:
 
     def _gauges(self) -> Iterator[Metric]:
         fleet, cuts, holdings = self._fleet, self._allocator.cuts, self._bus.holdings.value
-        ours = [held for held in holdings if self.serves(held.resource) or owns(self, held)]
         yield from usage.gpu_gauges(list(cuts.values()), fleet.readings)
-        yield from usage.holder_gauges(cuts, ours)
+        yield from usage.holder_gauges(cuts, self._holdings())
         yield usage.process_gauge(fleet.readings, self._owners, holdings)
 
 

@@ -203,8 +203,30 @@ async def test_an_id_of_the_old_split_is_worth_what_it_was(rig, library):
     await rig.hold(A0)
     await rig.start(split_count=2, limit_library=library)
     assert (await rig.hold(f"{A}::7")).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "2048m"
-    assert (await rig.hold(f"{B}::3")).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "4096m"
+    assert (await rig.hold(f"{B}::3")).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "2048m"
     assert rig.listed() == set()
+    with pytest.raises(AllocationError, match="never offered"):
+        await rig.hold(f"{A}::8")
+
+
+@pytest.mark.parametrize("legacy", [False, True])
+async def test_an_id_that_was_never_listed_is_refused_with_the_reason(rig, legacy):
+    rig.install(3)
+    overrides = (Override(uuid=B, resource_name="example.com/big"), Override(uuid=C, hidden=True))
+    await rig.start(legacy_preferred=legacy, overrides=overrides)
+    reasons = dict.fromkeys([f"{A}::2", f"{A}::01", f"{A}::{'9' * 5000}", A, f"{A}-0"], "2 slices")
+    for device_id, why in (reasons | {B0: "example.com/big", f"{C}::0": "hidden"}).items():
+        with pytest.raises(AllocationError, match=f"never offered; .*{why}"):
+            await rig.hold(A0, device_id)
+
+
+async def test_an_old_plugins_id_is_honoured_even_just_after_its_holder_has_ended(rig, library):
+    await rig.start(limit_library=library)
+    rig.set_holdings(holding([f"{A}::7"]), holding([B], pod="whole"))
+    await rig.scanned_again()
+    rig.set_holdings()
+    assert (await rig.hold(f"{A}::7")).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "2048m"
+    assert (await rig.hold(B)).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "16384m"
 
 
 async def test_the_old_plugins_holders_drain_their_gpu_under_any_name(rig):
