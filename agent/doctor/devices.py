@@ -13,7 +13,7 @@ from agent.plugins.fpga.settings import FpgaSettings
 from agent.plugins.lvm.capacity import cut_pool
 from agent.plugins.lvm.tool import LvmTool
 from agent.plugins.vgpu.hardware import Gpu, NvmlError, Session
-from agent.plugins.vgpu.host import library_problem
+from agent.plugins.vgpu.host import library_problem, library_warning
 from agent.plugins.vgpu.nvml import SystemNvml
 from agent.plugins.vgpu.settings import VgpuSettings
 from agent.plugins.vgpu.slicing import cut_gpu, idle_overrides
@@ -33,8 +33,7 @@ def gpus(config: Config) -> Seen:
     settings = config.plugins.vgpu
     if not settings.enabled:
         return Seen([vgpu.ok("switched off")])
-    library = settings.limit_library
-    findings = [vgpu.problem(text)] if library and (text := library_problem(library)) else []
+    findings = list(_judge_library(settings))
     try:
         with contextlib.closing(SystemNvml().open()) as session:
             described = [_describe(session, index) for index in range(session.count())]
@@ -48,6 +47,14 @@ def gpus(config: Config) -> Seen:
     summary = f"{len(cuts)} of {len(found)} GPUs are served, as {sum(len(c.ids) for c in cuts)} IDs"
     devices = [Device(name=cut.gpu.uuid, resource=cut.resource) for cut in cuts]
     return Seen(findings or [vgpu.ok(summary)], devices)
+
+
+def _judge_library(settings: VgpuSettings) -> Iterator[Finding]:
+    if library := settings.limit_library:
+        if problem := library_problem(library):
+            yield vgpu.problem(problem)
+        elif warning := library_warning(library):
+            yield vgpu.warning(warning)
 
 
 def _describe(session: Session, index: int) -> Gpu | Finding:

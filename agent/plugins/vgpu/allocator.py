@@ -96,7 +96,7 @@ class Allocator:
             cut = self._cut(gpu_named_by(device_id))
             split = self.history.split_of(resource, device_id)
             if split is None:
-                served = f"served as {cut.terms} of {cut.resource}"
+                served = f"served under {cut.resource}, as {cut.terms}"
                 why = f"left out: {cut.left_out}" if cut.left_out else served
                 raise AllocationError(f"{device_id!r} was never offered; its GPU is {why}")
             splits[device_id] = split

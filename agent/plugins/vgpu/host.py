@@ -24,6 +24,7 @@ class Host(Struct, frozen=True):
     files: HostFiles
     limits_problem: str = ""
     """Why a container would run without the limits that are configured."""
+    limits_warning: str = ""
     cdi_specs: str = ""
     """The text of the CDI specs for NVIDIA's GPUs, where answers rely on them."""
 
@@ -49,6 +50,7 @@ def prepare_host(settings: VgpuSettings, paths: Paths, mounted: Collection[str])
     return Host(
         HostFiles(paths.dev, tuple(name for name in nodes if (paths.dev / name).exists()), mounts),
         limits_problem=(library_problem(library) or problem) if library else "",
+        limits_warning=library_warning(library) if library else "",
         cdi_specs="".join(_cdi_specs(paths)) if settings.device_list_strategy == "cdi" else "",
     )
 
@@ -61,11 +63,21 @@ def library_problem(library: Path) -> str:
             return f"limitLibrary {library} is not a regular file; put libvgpu.so there"
         if not mode & stat.S_IROTH:
             return f"limitLibrary {library} is not readable by every user; run chmod a+r on it"
-        with library.open("rb") as file:
-            if file.read(4) != b"\x7fELF":
-                return f"limitLibrary {library} is not a shared library; put libvgpu.so there"
     except OSError as error:
         return f"limitLibrary {library} cannot be read: {error.strerror}; put libvgpu.so there"
+    return ""
+
+
+def library_warning(library: Path) -> str:
+    """Doubt the content of a file that is served all the same."""
+    with contextlib.suppress(OSError):
+        if library.is_file():  # opening a FIFO would never return
+            with library.open("rb") as file:
+                if file.read(4) != b"\x7fELF":
+                    return (
+                        f"limitLibrary {library} does not look like a shared library, so "
+                        "containers may run without limits; put libvgpu.so there"
+                    )
     return ""
 
 

@@ -39,6 +39,8 @@ def advice(settings: VgpuSettings, cuts: Sequence[Cut], host: Host) -> Iterator[
     served = [cut for cut in cuts if cut.ids]
     if host.limits_problem:
         yield f"no GPU is served: {host.limits_problem}"
+    elif host.limits_warning:
+        yield host.limits_warning
     if not settings.limit_library and any(cut.terms.split > 1 for cut in served):
         yield (
             "slices only time-share: any container can take all of a GPU's memory; "

@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from agent.config import Config, Plugins
 from agent.core.devices import Answer, DeviceNode, Mount
 from agent.core.errors import AllocationError
 from agent.core.offers import Health
 from agent.core.settings import Duration
+from agent.doctor.devices import gpus
 from agent.plugins.vgpu import predecessor
-from agent.plugins.vgpu.settings import Override
+from agent.plugins.vgpu.settings import Override, VgpuSettings
 from tests.support.nvml import MIB, FakeGpu, write_limit_library
 from tests.unit.vgpu.making import GPU, A, B, C, holding
 
@@ -102,7 +104,7 @@ async def test_mounted_files_are_never_rewritten_and_come_back_for_their_holders
     [
         pytest.param(Path.unlink, "No such file", id="absent"),
         pytest.param(lambda path: (path.unlink(), path.mkdir()), "not a regular", id="directory"),
-        pytest.param(lambda path: path.write_text("<html>"), "not a shared library", id="not-elf"),
+        pytest.param(lambda path: (path.unlink(), os.mkfifo(path)), "not a regular", id="fifo"),
         pytest.param(lambda path: path.chmod(0o700), "readable by every user", id="private"),
     ],
 )
@@ -117,6 +119,19 @@ async def test_no_gpu_is_served_while_the_library_cannot_be_preloaded(rig, libra
     library.parent.rename(library.parent.with_name("spoilt"))
     write_limit_library(library)
     await rig.until_healthy(True, True)
+
+
+async def test_a_file_that_looks_like_no_library_is_served_with_a_warning(rig, library):
+    library.write_text("placeholder")
+    await rig.start(limit_library=library)
+    assert rig.listed() == {A0, A1, B0, B1}
+    assert (await rig.hold(A0)).mounts[0].host_path == str(library)
+    assert "does not look like a shared library" in rig.notes
+    (finding,) = gpus(Config(plugins=Plugins(vgpu=VgpuSettings(limit_library=library)))).findings
+    assert (finding.level, finding.remedy) == ("warning", "put libvgpu.so there")
+
+    write_limit_library(library)
+    await rig.until(lambda: not rig.notes)
 
 
 async def test_no_container_gets_more_gpus_than_the_library_can_limit(rig, library):
