@@ -9,14 +9,18 @@ from agent.plugins.vgpu.settings import VgpuSettings
 from agent.plugins.vgpu.slicing import HIDDEN, Cut, idle_overrides
 
 
-def device_of(cut: Cut, ailment: str, surplus: Set[str], *, confirmed: bool) -> Device:
-    """`surplus` are the tickets of legacy mode that no slice is left for."""
+def device_of(cut: Cut, ailment: str, obstacle: str, surplus: Set[str]) -> Device:
+    """Describe one GPU.
+
+    An `obstacle` keeps new pods off it and, unlike an `ailment`, costs its holders nothing.
+    `surplus` are the tickets of legacy mode that no slice is left for.
+    """
     gpu, ids, reason = cut.gpu, cut.ids, cut.left_out
     withheld: tuple[str, ...] = ()
     if cut.left_out:
         ailment = ""  # its faults are no concern of Kubernetes
-    elif not confirmed:
-        ids, withheld, reason = (), ids, "waiting for its first answer"
+    elif obstacle:
+        ids, withheld, reason = (), ids, obstacle
     elif surplus and (withheld := tuple(i for i in ids if i in surplus)):
         ids = tuple(i for i in ids if i not in surplus)
         reason = f"{len(withheld)} of its slices are in use under the IDs of a withdrawn GPU"

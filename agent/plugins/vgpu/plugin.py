@@ -31,7 +31,7 @@ from agent.plugins.vgpu.nvml import SystemNvml
 from agent.plugins.vgpu.processes import Owner, owner_of
 from agent.plugins.vgpu.settings import VgpuSettings
 from agent.plugins.vgpu.slicing import Cut, node_labels
-from agent.plugins.vgpu.stakes import stakes_of
+from agent.plugins.vgpu.stakes import held_without_limits, stakes_of
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -120,6 +120,7 @@ class VgpuPlugin:
             return
         cuts = list(self._allocator.cuts.values())
         surplus = self._allocator.surplus_tickets()
+        spared = held_without_limits(self._holdings()) if self._host.limits_problem else set()
         notes = [self._cordon_note, self._fleet.problem]
         if self._predecessor:
             notes.append(
@@ -127,7 +128,7 @@ class VgpuPlugin:
                 "waiting, and taking over when it is gone"
             )
         self._inventory = Inventory(
-            devices=tuple(self._device(cut, surplus) for cut in cuts),
+            devices=tuple(self._device(cut, surplus, spared) for cut in cuts),
             notes=(*filter(None, notes), *advice(self._settings, cuts, self._host)),
             labels=node_labels(cuts),
             standby=bool(self._predecessor),
@@ -136,10 +137,13 @@ class VgpuPlugin:
         self._publish(self._inventory)
         self._chores.set()
 
-    def _device(self, cut: Cut, surplus: set[str]) -> Device:
-        uuid = cut.gpu.uuid
-        ailment = self._fleet.ailment(uuid) or self._host.limits_problem
-        return device_of(cut, ailment, surplus, confirmed=uuid not in self._fleet.unconfirmed)
+    def _device(self, cut: Cut, surplus: set[str], spared: set[str]) -> Device:
+        uuid, problem = cut.gpu.uuid, self._host.limits_problem
+        ailment = self._fleet.ailment(uuid)
+        obstacle = "waiting for its first answer" if uuid in self._fleet.unconfirmed else ""
+        if uuid in spared:  # a starting kubelet would fail them over a file that they never use
+            return device_of(cut, ailment, problem, surplus)
+        return device_of(cut, ailment or problem, obstacle, surplus)
 
     async def _drive(self) -> NoReturn:
         """Keep NVML open, except while the whole plugin is cordoned."""
@@ -183,6 +187,8 @@ class VgpuPlugin:
     async def _follow_holdings(self) -> None:
         async for _ in self._bus.holdings:
             self._allocator.history.note_holdings(self._holdings())
+            if self._host.limits_problem:
+                self._refresh()
 
     def _holdings(self) -> list[Holding]:
         holdings = self._bus.holdings.value

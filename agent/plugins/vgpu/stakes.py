@@ -4,6 +4,7 @@ The IDs alone do not tell: HAMi, and the remapping of legacy mode, may give any 
 """
 
 from collections import defaultdict
+from collections.abc import Iterable
 from itertools import cycle
 
 import msgspec
@@ -38,6 +39,17 @@ def record_of(holding: Holding) -> Record | None:
         return msgspec.json.decode(text, type=Record)
     except (KeyError, msgspec.DecodeError):
         return None
+
+
+def held_without_limits(holdings: Iterable[Holding]) -> set[str]:
+    """Name the GPUs that have holders, none of whom needs our limit library."""
+    limited: set[str] = set()
+    held: set[str] = set()
+    for holding in holdings:
+        held.update(_ids_by_gpu(holding))
+        if record := record_of(holding):
+            limited.update(uuid for uuid, terms in record.gpus.items() if terms.limited)
+    return held - limited
 
 
 def remappings(answer: Answer) -> list[tuple[str, str]]:

@@ -134,6 +134,21 @@ async def test_a_file_that_looks_like_no_library_is_served_with_a_warning(rig, l
     await rig.until(lambda: not rig.notes)
 
 
+async def test_a_missing_library_costs_only_the_pods_that_need_it(rig, library):
+    rig.install(3)
+    await rig.start()
+    await rig.hold(A0, pod="unlimited")
+    await rig.start(limit_library=library)
+    await rig.hold(B0, pod="limited")
+    library.unlink()
+    await rig.until_healthy(True, False, False)
+    assert (rig.listed(), rig.listed(Health.DRAINING)) == (set(), {A0})
+
+    rig.set_holdings()
+    assert rig.listed() == set()
+    await rig.until_healthy(False, False, False)
+
+
 async def test_no_container_gets_more_gpus_than_the_library_can_limit(rig, library):
     rig.install(17)
     await rig.start(split_count=1, limit_library=library)
