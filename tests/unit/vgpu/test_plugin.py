@@ -301,6 +301,14 @@ def test_a_socket_that_a_restarting_kubelet_deleted_is_waited_for(tmp_path, monk
         assert predecessor.find_predecessor(here, old) == ""
 
 
+def test_a_plugin_that_was_killed_is_not_waited_for_while_kubelet_is_away(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    old = "nvidia-gpu.sock"
+    listening(old).close()
+    os.utime(old, (0, 0))
+    assert predecessor.find_predecessor(Path(), old) == ""
+
+
 async def test_gauges_of_a_gpu_leave_out_what_it_cannot_tell(rig):
     rig.install([FakeGpu(utilization=35, processes={1: 5 * MIB}), FakeGpu(temperature=None)])
     await rig.start(split_count=4)
