@@ -9,6 +9,7 @@ from msgspec import Meta
 from agent.core.settings import Duration, ResourceName, Section, SettingError
 
 MAX_SPLIT = 65536  # about as many IDs as fit into the one message that kubelet accepts
+MAX_SCALING = MAX_SPLIT  # at which the thinnest slice is promised its whole GPU
 
 
 class PciAddress(str):
@@ -35,10 +36,12 @@ class Override(Section, frozen=True):
         Annotated[int, Meta(ge=1, le=MAX_SPLIT)] | None, Meta(description="Slices per GPU.")
     ] = None
     memory_scaling: Annotated[
-        Annotated[float, Meta(gt=0)] | None, Meta(description="Above 1 overcommits memory.")
+        Annotated[float, Meta(gt=0, le=MAX_SCALING)] | None,
+        Meta(description="Above 1 overcommits memory."),
     ] = None
     core_scaling: Annotated[
-        Annotated[float, Meta(gt=0)] | None, Meta(description="Above 1 overcommits cores.")
+        Annotated[float, Meta(gt=0, le=MAX_SCALING)] | None,
+        Meta(description="Above 1 overcommits cores."),
     ] = None
     hidden: Annotated[bool | None, Meta(description="Keep these GPUs from Kubernetes.")] = None
 
@@ -74,8 +77,12 @@ class VgpuSettings(Section, frozen=True):
         ResourceName("nvidia.com/gpu")
     )
     split_count: Annotated[int, Meta(ge=1, le=MAX_SPLIT, description="Slices per GPU.")] = 1
-    memory_scaling: Annotated[float, Meta(gt=0, description="Above 1 overcommits memory.")] = 1.0
-    core_scaling: Annotated[float, Meta(gt=0, description="Above 1 overcommits cores.")] = 1.0
+    memory_scaling: Annotated[
+        float, Meta(gt=0, le=MAX_SCALING, description="Above 1 overcommits memory.")
+    ] = 1.0
+    core_scaling: Annotated[
+        float, Meta(gt=0, le=MAX_SCALING, description="Above 1 overcommits cores.")
+    ] = 1.0
     policy: Annotated[
         Literal["spread", "pack"], Meta(description="Use the emptiest GPUs, or the fullest.")
     ] = "spread"

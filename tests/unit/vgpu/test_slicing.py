@@ -83,6 +83,7 @@ def test_an_override_that_matches_nothing_is_named_with_what_there_is():
     [
         ("splitCount: 0", "splitCount.*1"),
         ("memoryScaling: 0", "memoryScaling.*0"),
+        ("memoryScaling: 1.0e+308", "memoryScaling.*65536"),
         ("overrides: [{uuid: x, splitCount: 0}]", r"overrides\[0\].splitCount.*1"),
         ("overrides: [{uuid: x, coreScaling: -1}]", r"overrides\[0\].coreScaling.*0"),
         ("overrides: [{splitCount: 2}]", "exactly one of uuid, pciAddress and model"),
