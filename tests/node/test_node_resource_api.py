@@ -307,16 +307,16 @@ def test_degrading_follows_the_floor_down(api, controller, measured_node):
 
 
 def test_a_gpu_that_is_gone_is_no_longer_offered(api, controller, measured_node):
-    put(api, device(gpus=2, rdma=1, labels={KOORD + "gpu-model": "A100"}))
+    put(api, device(gpus=16, rdma=1, labels={KOORD + "gpu-model": "A100"}))
     controller().start()
-    wait_offered(api, GPU, 200)
+    wait_offered(api, GPU, 1600)
     assert offered(api, "koordinator.sh/rdma") == 100
 
     api.patch("Device", "node-1", {"metadata": {"labels": {KOORD + "gpu-model": "H100"}}})
     labels = lambda: api.get("Node", "node-1")["metadata"]["labels"]  # noqa: E731
     wait_for_value(labels, {KOORD + "gpu-model": "H100"})
-    api.patch("Device", "node-1", {"spec": device(gpus=1, broken=1)["spec"]})
-    wait_offered(api, GPU, 100)
+    api.patch("Device", "node-1", {"spec": device(gpus=15, broken=1, rdma=1)["spec"]})
+    wait_offered(api, GPU, 1500)
     api.delete("Device", "node-1")
     wait_offered(api, GPU, None)
 

@@ -13,6 +13,7 @@ from agent.controllers.node_resource.calculation import Calculation
 from agent.controllers.node_resource.model import Offer
 from agent.controllers.node_resource.names import (
     AMPLIFICATION_ANNOTATION,
+    IDLE_RESOURCES,
     NORMALIZATION_ANNOTATION,
 )
 from agent.controllers.node_resource.objects import NodeFacts
@@ -71,6 +72,9 @@ def _status_reasons(
             yield f"{name} {'appears' if old is None else 'is removed'}"
         elif abs(float(new - old)) > float(old) * strategy.resource_diff_threshold:
             yield f"{name} moves from {old} to {new}"
+        # The threshold is for figures that jitter. A lost card is none, even one of sixteen.
+        elif new < old and name not in IDLE_RESOURCES:
+            yield f"{name} falls from {old} to {new}"
         # However small the step: too little fails pods, and too much is sold again.
         elif floor is not None and (old < floor or new == floor):
             yield f"{name} follows what live pods request, from {old} to {new}"

@@ -9,6 +9,7 @@ from tests.support.node_resource import (
     BATCH_CPU,
     BATCH_MEMORY,
     NOW,
+    device,
     facts_of_node,
     inputs,
     node,
@@ -62,6 +63,25 @@ def test_the_normalization_ratio_is_written_when_it_moves_by_over_a_hundredth(st
     given = inputs(node(annotations={names.NORMALIZATION_ANNOTATION: stored} if stored else {}))
     decision = decide(given.node, calculate(given, [names.NORMALIZATION]), given.strategy, None)
     assert (bool(decision.metadata), decision.status) == (due, "")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "rdma", "due"),
+    [(16, 16, False), (15, 16, True), (16, 15, True), (17, 17, False)],
+    ids=["same", "lost-gpu", "lost-rdma-card", "small-rise"],
+)
+def test_one_lost_card_of_sixteen_does_not_wait_for_the_timer(gpus, rdma, due):
+    stored = dict.fromkeys((names.GPU_WHOLE, names.GPU_CORE, names.RDMA_RESOURCE), 1600)
+    given = inputs(node(published=stored), device=device(gpus=gpus, rdma=rdma))
+    decision = decide(given.node, calculate(given, [names.GPU, names.RDMA]), given.strategy, 0)
+    assert bool(decision.status) == due
+
+
+def test_a_negative_quantity_in_a_device_cannot_spoil_the_patch():
+    listed = device(gpus=1)
+    listed["spec"]["devices"][0]["resources"] = {names.GPU_CORE: "-100"}
+    offered = calculate(inputs(device=listed), [names.GPU]).offer.resources
+    assert {each.value for each in offered.values()} == {0}
 
 
 def test_a_patch_names_only_our_keys_and_this_very_node():

@@ -41,4 +41,6 @@ def rdma(inputs: Inputs, earlier: Offer) -> Offer:
 
 
 def _sum(value: Number, count: int) -> Sum:
-    return Sum((Term("devices", value, f"{count} healthy"),)).rounded()
+    listed = Sum((Term("devices", value, f"{count} healthy"),))
+    # A Device may hold a negative quantity, for which the server would refuse our whole patch.
+    return listed.at_least(0, "overdrawn", "the value is never below 0").rounded()
