@@ -3,6 +3,7 @@ import itertools
 from pathlib import Path
 
 import pytest
+from msgspec.structs import replace
 from structlog.testing import capture_logs
 
 from agent.controllers.node_resource.amounts import CPU, MEMORY, Amount
@@ -113,6 +114,23 @@ def test_a_pod_that_ended_is_not_charged_to_the_system():
     assert found.pods == {"default/web": Used("koord-prod", Amount(2000, 10))}
 
 
+def test_batch_jobs_that_start_or_end_between_two_readings_are_not_the_system(host, layout):
+    parent = layout.kubepods("besteffort")
+    ending, steady, starting = (Target(f"{parent}/pod{n}", "koord-batch", n) for n in "abc")
+
+    def read(clock, node, all_jobs, jobs):
+        host.set_node(node, 0)
+        host.set_cgroup(parent, all_jobs)
+        for target, seconds in jobs.items():
+            host.set_cgroup(target.path, seconds)
+        return replace(take_reading(layout, host.paths.proc, jobs), clock=clock)
+
+    found = usage(
+        read(0, 100, 50, {ending: 30, steady: 20}), read(10, 200, 140, {steady: 30, starting: 35})
+    )
+    assert (found.node.cpu, found.system.cpu) == (10_000, 1000)
+
+
 def test_a_first_reading_or_a_new_counter_gives_no_sample():
     found = usage(reading(0, 0, {JOB: 90}), reading(10, 30, {WEB: 10, JOB: 5}))
     assert (found.pods, found.system) == ({}, (3000, 100))
@@ -146,6 +164,15 @@ async def test_what_cannot_be_measured_is_said_once_and_is_never_zero(host, deco
         await meter.measure(SUBJECT)
     assert meter.usage.value.pods["default/web"].amount.memory == 8 * MIB
     assert not meter.problem
+
+
+async def test_the_last_pod_of_a_node_may_lose_its_cgroup_as_it_is_deleted(host):
+    host.set_cgroup("kubepods")
+    ending = record(deletionTimestamp="2020-01-01T00:00:00Z")
+    meter = Meter(host.paths, Path("/"))
+    for _ in range(2):
+        await meter.measure(replace(SUBJECT, pods=((ending, pod_facts(ending)),)))
+    assert isinstance(meter.usage.value, Usage)
 
 
 async def test_a_report_is_unknown_at_first_and_outlasts_one_failed_reading(host):

@@ -55,6 +55,10 @@ class Layout(Struct, frozen=True, kw_only=True):
         names = (*self.parents, "kubepods", *children)
         return "/".join(_slices(names) if self.systemd else names)
 
+    def pod_parents(self) -> list[str]:
+        """The cgroups in which kubelet makes those of pods."""
+        return [self.kubepods(), *(self.kubepods(*names) for names in _QOS_PARENTS.values())]
+
     def of_pod(self, pod: Pod) -> str | None:
         """None if the UID is no plain name: a mirror pod's comes from an annotation."""
         if not _UID.fullmatch(pod.kubelet_uid):
@@ -107,6 +111,11 @@ def detect(sysfs: Path, cgroup_root: Path) -> Layout:
         f"kubelet's cgroups are at neither {' nor '.join(looked)}; start kubelet, or set "
         "controllers.nodeResource.cgroupRoot to its cgroupRoot"
     )
+
+
+def must_have_cgroup(pod: Pod) -> bool:
+    """To have none is normal just before a pod starts, and while it is being deleted."""
+    return pod.status.phase == "Running" and not pod.metadata.deletion_timestamp
 
 
 def read(file: str) -> bytes:

@@ -20,7 +20,12 @@ from agent.cluster.records import Pod
 from agent.controllers.node_resource.amounts import Amount
 from agent.controllers.node_resource.config_map import HostApplication
 from agent.controllers.node_resource.local import predictor
-from agent.controllers.node_resource.local.cgroups import CgroupError, Layout, detect
+from agent.controllers.node_resource.local.cgroups import (
+    CgroupError,
+    Layout,
+    detect,
+    must_have_cgroup,
+)
 from agent.controllers.node_resource.local.predictor import History, ProdPod
 from agent.controllers.node_resource.local.sampling import (
     Reading,
@@ -137,7 +142,7 @@ class Meter:
             if (path := layout.of_application(each))
         ]
         reading = take_reading(layout, self._paths.proc, [*pods, *applications])
-        running = [target for target, (pod, _) in pods.items() if pod.status.phase == "Running"]
+        running = [target for target, (pod, _) in pods.items() if must_have_cgroup(pod)]
         if running and not any(target in reading.cgroups for target in running):
             raise CgroupError(
                 f"no running pod has a readable cgroup in {layout.mount} ({layout}); "

@@ -2,6 +2,10 @@
 
 The system's share is worked out within each sample, from figures that were read together. Working
 it out later, from the pods that exist by then, would charge the system for every pod that ended.
+
+A pod has no sample for the interval in which it starts, nor for the one in which it ends, and batch
+jobs may do little else. The BestEffort parent cgroup has counted that CPU time, so it is known not
+to be the system's.
 """
 
 import contextlib
@@ -37,6 +41,8 @@ class Reading(Struct, frozen=True):
     clock: float
     node: Counters
     cgroups: Mapping[Target, Counters]
+    best_effort: tuple[str, Counters] | None = None
+    """The path and the counters of the parent of all BestEffort pods."""
 
 
 class Sample(Struct, frozen=True, kw_only=True):
@@ -55,7 +61,10 @@ def take_reading(layout: Layout, proc: Path, targets: Iterable[Target]) -> Readi
     for target in targets:
         with contextlib.suppress(OSError, ValueError):
             cgroups[target] = layout.counters(target.path)
-    return Reading(clock, node, cgroups)
+    parent, best_effort = layout.kubepods("besteffort"), None
+    with contextlib.suppress(OSError, ValueError):
+        best_effort = (parent, layout.counters(parent))
+    return Reading(clock, node, cgroups, best_effort)
 
 
 def sample_between(before: Reading, after: Reading, *, page_cache: bool) -> Sample:
@@ -74,11 +83,17 @@ def sample_between(before: Reading, after: Reading, *, page_cache: bool) -> Samp
         # A counter that went back belongs to a cgroup that was made anew.
         if (old := before.cgroups.get(target)) and old.cpu_seconds <= new.cpu_seconds
     }
+    passing = Load(0, 0)
+    if before.best_effort and after.best_effort:
+        (_, earlier), (parent, later) = before.best_effort, after.best_effort
+        sampled = [each for target, each in loads.items() if target.path.startswith(f"{parent}/")]
+        passing = Load(_left_of(load(earlier, later), sampled).cpu, 0)
+    pods = [each for target, each in loads.items() if target.pod_key]
     return Sample(
         clock=after.clock,
         node=reported(node, after.node),
-        system=_left_of(node, loads.values()),
-        outside_pods=_left_of(node, [each for target, each in loads.items() if target.pod_key]),
+        system=_left_of(node, [*loads.values(), passing]),
+        outside_pods=_left_of(node, [*pods, passing]),
         cgroups={target: reported(each, after.cgroups[target]) for target, each in loads.items()},
     )
 
