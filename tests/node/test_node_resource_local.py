@@ -15,6 +15,7 @@ from tests.support.wait import wait_for_value, wait_until
 
 SPIN = "while :; do :; done"
 TERM = "device_agent_node_resource_term"
+LIMITED = "device_agent_node_resource_limited_pods"
 MIB = 2**20
 QUICK = {
     "enable": True,
@@ -136,6 +137,15 @@ def test_a_batch_pod_is_held_to_its_limit_and_survives_a_value_of_zero(cluster, 
     wait_for_value(lambda: caps(cluster, job), (200, 64 * MIB))
     job.delete()
     wait_for_value(lambda: offered(cluster, BATCH_CPU), 0)
+
+
+def test_a_container_with_a_larger_cpu_limit_of_its_own_starts_under_the_cap(cluster, agent):
+    limits = {BATCH_CPU: "100", "cpu": "300m"}
+    job = cluster.run_pod("both", containers=[container(resources={"limits": limits})])
+    wait_for_value(lambda: agent.metric(LIMITED, state="capped"), 1)
+    unified = cluster.path("/sys/fs/cgroup/cgroup.controllers").exists()
+    assert caps(cluster, job) == (100 if unified else 300, None)
+    assert job.restarts() == 0
 
 
 SLICE = "kubepods-besteffort-pod1_2.slice"

@@ -1,9 +1,11 @@
+import asyncio
 import shutil
 from pathlib import Path
 
 import pytest
 from structlog.testing import capture_logs
 
+from agent.cluster.cache import Cache
 from agent.controllers.node_resource.local.caps import Caps
 from agent.controllers.node_resource.local.limits import Cap, cap_for
 from tests.support.node_resource import (
@@ -15,6 +17,7 @@ from tests.support.node_resource import (
     pod,
     record_of_pod,
 )
+from tests.support.wait import eventually
 
 JOB = "kubepods/besteffort/podjob"
 LIMITS = {BATCH_CPU: "500", BATCH_MEMORY: "64Mi"}
@@ -97,6 +100,49 @@ async def test_a_cap_comes_back_with_its_cgroup_and_is_not_written_twice(tmp_pat
     host.set_cgroup(JOB)
     assert (await enforce(host, job(), caps=caps))[1] == first
     assert caps.problems == {}
+
+
+async def test_a_cgroup_that_is_made_anew_is_capped_before_the_next_check(tmp_path):
+    host = Host(tmp_path)
+    host.set_cgroup(JOB)
+    caps, known = Caps(host.paths.sysfs, Path("/")), Cache()
+    known._put("default/job", "job", record_of_pod(job()))
+    running = asyncio.create_task(caps.run(known, lambda: 1))
+    try:
+        await eventually(lambda: caps.in_force and not caps._look_until)
+        shutil.rmtree(host.mount / JOB)
+        host.set_cgroup(JOB)
+        await eventually(lambda: host.file(JOB, "cpu.max").read_text() == "50000 100000")
+        # As kubelet may, if it had not finished with the new cgroup.
+        host.file(JOB, "cpu.max").write_text("max 100000")
+        await eventually(lambda: host.file(JOB, "cpu.max").read_text() == "50000 100000")
+    finally:
+        running.cancel()
+        await asyncio.wait([running])
+
+
+@pytest.mark.parametrize(("unified", "millicores"), [(True, 500), (False, 2000)], ids=["v2", "v1"])
+async def test_a_cap_never_keeps_a_container_from_starting(tmp_path, unified, millicores):
+    host = Host(tmp_path, unified=unified)
+    host.set_cgroup(JOB)
+    both = container(limits={BATCH_CPU: "500", "cpu": "2"})
+    caps, _ = await enforce(host, job(containers=[both], status={"qosClass": "BestEffort"}))
+    assert caps.in_force == {"default/job": Cap(millicores)}
+
+
+@pytest.mark.parametrize(
+    ("exit_status", "capped"), [(1, True), (0, False)], ids=["refuses", "accepts-in-vain"]
+)
+async def test_only_the_cgroup_says_whether_systemd_capped_it(
+    tmp_path, monkeypatch, exit_status, capped
+):
+    (tmp_path / "systemctl").write_text(f"#!/bin/sh\nexit {exit_status}\n")
+    (tmp_path / "systemctl").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    host = Host(tmp_path)
+    host.set_cgroup("kubepods.slice/kubepods-besteffort.slice/kubepods-besteffort-podjob.slice")
+    caps, changed = await enforce(host, job())
+    assert (bool(changed), bool(caps.in_force), not caps.problems) == (capped,) * 3
 
 
 async def test_a_mirror_annotation_cannot_aim_a_cap_at_another_pod(tmp_path):

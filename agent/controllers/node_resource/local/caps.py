@@ -1,10 +1,12 @@
 """Keeps every pod that has batch or mid limits capped at them, and touches no other cgroup.
 
-A pod is seen before kubelet makes its cgroup, so a missing one is looked for often at first.
-Caps in force are checked again now and then, which brings one back when its cgroup is made anew.
+A pod is looked at when it changes and when inotify says that its cgroup has been made, and then
+again and again until its cap is found in force: kubelet may still be setting the cgroup up. All
+caps are also checked now and then, which brings back one that somebody has lifted.
 """
 
 import asyncio
+import contextlib
 import functools
 import time
 from collections import Counter
@@ -12,21 +14,29 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 
 import structlog
+from asyncinotify import Mask
 
 from agent.cluster.cache import Cache
 from agent.cluster.records import Pod
 from agent.controllers.node_resource.local import limits
-from agent.controllers.node_resource.local.cgroups import CgroupError, Layout, detect
+from agent.controllers.node_resource.local.cgroups import (
+    CgroupError,
+    Layout,
+    detect,
+    must_have_cgroup,
+)
 from agent.controllers.node_resource.local.limits import SYSTEMCTL_SECONDS, Cap
 from agent.core.bus import Wakeup
 from agent.core.errors import describe
 from agent.core.threads import Lane
+from agent.core.watch import watch_directory
 
 log = structlog.get_logger()
 
 CHECK_SECONDS = 10
-# Kubelet makes the cgroup about a second before the first container can start in it.
 LOOK_SECONDS = 0.25
+# At boot we run before kubelet, which takes longer than this from its cgroups to a container.
+DETECT_SECONDS = 1
 DEADLINE_SECONDS = SYSTEMCTL_SECONDS + 5
 
 
@@ -42,20 +52,10 @@ class Caps:
         self._wakeup = Wakeup()
 
     async def run(self, pods: Cache[Pod], cpu_ratio: Callable[[], float]) -> None:
-        with pods.subscribe(self._pod_changed):
-            check_at = time.monotonic() + CHECK_SECONDS
-            while True:
-                wait = LOOK_SECONDS if self._look_until else check_at - time.monotonic()
-                await self._wakeup.wait(wait)
-                now = time.monotonic()
-                self._look_until = {key: at for key, at in self._look_until.items() if at > now}
-                keys, self._changed = self._changed | self._look_until.keys(), set()
-                if now >= check_at:
-                    keys |= {*pods.records, *self.in_force, *self.problems}
-                    check_at = now + CHECK_SECONDS
-                await self.enforce(pods.records, keys, cpu_ratio())
-                # Pods change in bursts, and each round costs a thread.
-                await asyncio.sleep(LOOK_SECONDS / 5)
+        with pods.subscribe(lambda old, new: self._look_at(new or old)):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._follow_cgroups(pods))
+                await self._keep_capped(pods, cpu_ratio)
 
     async def enforce(self, pods: Mapping[str, Pod], keys: Collection[str], ratio: float) -> None:
         """Bring the pods with these keys in line. `pods` are all of the node's."""
@@ -70,26 +70,62 @@ class Caps:
             for key in wanted:
                 self._settle(key, None, f"is not capped: {describe(error)}")
             return
-        for key, (pod, cap, remark) in wanted.items():
+        for key, (pod, _, remark) in wanted.items():
             if key not in found:
-                # Normal just before a pod starts and just after it ends.
-                overdue = pod.status.phase == "Running" and not pod.metadata.deletion_timestamp
+                overdue = must_have_cgroup(pod)
                 self._settle(key, None, "is not capped: it has no cgroup" if overdue else "")
                 continue
-            self._look_until.pop(key, None)
-            path, in_force = found[key]
+            look_until = self._look_until.pop(key, None)
+            path, cap, in_force = found[key]
             try:
                 if not in_force:
-                    change = functools.partial(limits.apply, layout, path, cap)
+                    change = functools.partial(_put_in_force, layout, path, cap)
                     await self._lane.call(change, deadline=DEADLINE_SECONDS)
                     log.info("pod capped", pod=key, millicores=cap.millicores, memory=cap.memory)
+                    if look_until:
+                        self._look_until.setdefault(key, look_until)
             except (CgroupError, TimeoutError) as error:
                 self._settle(key, None, f"is not capped: {describe(error)}")
             else:
                 self._settle(key, cap, remark)
 
-    def _pod_changed(self, old: Pod | None, new: Pod | None) -> None:
-        if (pod := new or old) and limits.has_limits(pod):
+    async def _keep_capped(self, pods: Cache[Pod], cpu_ratio: Callable[[], float]) -> None:
+        check_at = time.monotonic() + CHECK_SECONDS
+        while True:
+            wait = LOOK_SECONDS if self._look_until else check_at - time.monotonic()
+            await self._wakeup.wait(wait)
+            now = time.monotonic()
+            self._look_until = {key: at for key, at in self._look_until.items() if at > now}
+            keys, self._changed = self._changed | self._look_until.keys(), set()
+            if now >= check_at:
+                keys |= {*pods.records, *self.in_force, *self.problems}
+                check_at = now + CHECK_SECONDS
+            await self.enforce(pods.records, keys, cpu_ratio())
+            # Pods change in bursts, and each round costs a thread.
+            await asyncio.sleep(LOOK_SECONDS / 5)
+
+    async def _follow_cgroups(self, pods: Cache[Pod]) -> None:
+        layout = await self._wait_for_layout()
+
+        def made(name: str | None) -> None:
+            for pod in filter(limits.has_limits, pods.records.values()):
+                if name is None or (layout.of_pod(pod) or "").endswith(f"/{name}"):
+                    self._look_at(pod)
+
+        async with asyncio.TaskGroup() as group:
+            for parent in layout.pod_parents():
+                directory = Path(layout.directory("memory", parent))
+                group.create_task(watch_directory(directory, made, Mask.CREATE))
+
+    async def _wait_for_layout(self) -> Layout:
+        look = functools.partial(detect, self._sysfs, self._cgroup_root)
+        while True:
+            with contextlib.suppress(CgroupError, OSError):
+                return await self._lane.call(look, deadline=DEADLINE_SECONDS)
+            await asyncio.sleep(DETECT_SECONDS)
+
+    def _look_at(self, pod: Pod | None) -> None:
+        if pod and limits.has_limits(pod):
             self._changed.add(pod.metadata.key)
             self._look_until[pod.metadata.key] = time.monotonic() + CHECK_SECONDS
             self._wakeup.set()
@@ -116,15 +152,16 @@ class Caps:
 
     def _survey(
         self, wanted: Mapping[str, tuple[Pod, Cap, str]]
-    ) -> tuple[Layout, dict[str, tuple[str, bool]]]:
-        """For each pod whose cgroup exists: its path, and whether the cap is in force."""
+    ) -> tuple[Layout, dict[str, tuple[str, Cap, bool]]]:
+        """For each pod whose cgroup exists: its path, its cap, and whether that is in force."""
         layout = detect(self._sysfs, self._cgroup_root)
         found = {}
-        for key, (pod, cap, _) in wanted.items():
+        for key, (pod, asked, _) in wanted.items():
             if path := layout.of_pod(pod):
+                cap = limits.attainable(asked, pod, layout)
                 in_force = limits.is_in_force(layout, path, cap)
                 if in_force or limits.exists(layout, path):
-                    found[key] = (path, in_force)
+                    found[key] = (path, cap, in_force)
         return layout, found
 
     def _settle(self, key: str, cap: Cap | None, problem: str) -> None:
@@ -135,3 +172,10 @@ class Caps:
             log.warning("pod not capped", pod=key, reason=problem)
         if problem:
             self.problems[key] = problem
+
+
+def _put_in_force(layout: Layout, path: str, cap: Cap) -> None:
+    """Blocks. systemd accepts a property even if the kernel then refuses it."""
+    limits.apply(layout, path, cap)
+    if not limits.is_in_force(layout, path, cap):
+        raise CgroupError(f"the cap was set, but cgroup {path} does not show it; see the journal")

@@ -9,13 +9,17 @@ import os
 import subprocess
 from pathlib import Path
 
+import structlog
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.cluster.records import Container, Pod
 from agent.controllers.node_resource.amounts import CPU, MEMORY, Number, amount_of, number
 from agent.controllers.node_resource.local.cgroups import CgroupError, Layout, read
 from agent.controllers.node_resource.names import BATCH_RESOURCES, IDLE_RESOURCES, MID_RESOURCES
 from agent.controllers.node_resource.pods import is_sidecar, peak
+
+log = structlog.get_logger()
 
 PERIOD_MICROSECONDS = 100_000
 # The kernel's least quota is 1 ms a period, and systemd saves a quota in whole percents.
@@ -49,6 +53,15 @@ def cap_for(pod: Pod, cpu_ratio: float = 1) -> tuple[Cap, list[str]]:
     return cap, list(dict.fromkeys(open_cpu + open_memory))
 
 
+def attainable(cap: Cap, pod: Pod, layout: Layout) -> Cap:
+    """Under cgroup v1 a container whose own `cpu` limit is above the pod's quota cannot start."""
+    if layout.unified or not cap.millicores:
+        return cap
+    containers = pod.spec.containers + pod.spec.init_containers
+    largest = max(amount_of(each.resources.limits).cpu for each in containers)
+    return replace(cap, millicores=max(cap.millicores, min(math.ceil(largest), MOST_MILLICORES)))
+
+
 def exists(layout: Layout, path: str) -> bool:
     return all(Path(layout.directory(each, path)).is_dir() for each in ("cpu", "memory"))
 
@@ -63,8 +76,14 @@ def is_in_force(layout: Layout, path: str, cap: Cap) -> bool:
 def apply(layout: Layout, path: str, cap: Cap) -> None:
     """Blocks. Raises `CgroupError`."""
     if layout.systemd:
-        _set_properties(path.rpartition("/")[2], cap)
-        return
+        unit = path.rpartition("/")[2]
+        try:
+            _set_properties(unit, cap)
+        except CgroupError as error:
+            # A cap that a daemon-reload lifts until the next check is better than none.
+            log.warning("cap written without systemd", unit=unit, reason=str(error))
+        else:
+            return
     refusals = []
     for file, text in _files(layout, path, cap):
         try:
