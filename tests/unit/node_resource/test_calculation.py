@@ -77,6 +77,12 @@ def test_mid_adds_a_share_of_what_prod_pods_have_not_requested():
     assert values(None, pods, metric, config={"midUnallocatedPercent": 50})[MID_CPU] == 30_000
 
 
+def test_a_negative_third_party_allocation_sells_nothing_more():
+    taken = {"allocations": [{"priority": "koord-batch", "resources": {BATCH_CPU: "-5000"}}]}
+    stored = node(annotations={KOORD + "thirdPartyAllocations": json.dumps(taken)})
+    assert values(stored, (), IDLE)[BATCH_CPU] == 60_000
+
+
 def test_percentages_truncate_in_floating_point():
     assert values(config={"batchCPUThresholdPercent": 29})[BATCH_CPU] == 28_999
 

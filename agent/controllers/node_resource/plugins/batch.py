@@ -174,5 +174,5 @@ def _taken_by_others(node: NodeFacts) -> dict[str, Number]:
 def _less(value: Sum, taken: Number) -> Sum:
     if not value.terms:
         return value
-    left = max(0, value.exact - taken)
+    left = max(0, value.exact - max(0, taken))
     return value.moved_to(left, "third_party", "taken by other schedulers").rounded()
