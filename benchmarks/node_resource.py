@@ -5,6 +5,7 @@ The API server is a stand-in in another process. The local case reads real cgrou
 
 import contextlib
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -19,6 +20,8 @@ from tests.support.machine import CGROUP_MOUNT, Cgroups, Machine
 from tests.support.wait import wait_for_value, wait_until
 
 NODES, PODS_PER_NODE = 5000, 30
+# The small cases take a second or two, and each ratio divides by their difference.
+SMALL_RUNS = 5
 LOCAL_PODS = 250
 # One whole report interval, with its six samples and its lesson for the predictor.
 LOCAL_SECONDS = 60
@@ -30,9 +33,9 @@ def measure() -> list[Figure]:
 
 def _cluster_figures() -> list[Figure]:
     # One node costs what starting costs, which would flatter the ratios.
-    (base_cpu, base_memory), (small_cpu, small_memory), (cpu, memory) = (
-        _first_pass(nodes) for nodes in (1, NODES // 10, NODES)
-    )
+    base_cpu, base_memory = _typical_first_pass(1)
+    small_cpu, small_memory = _typical_first_pass(NODES // 10)
+    cpu, memory = _first_pass(NODES)
     size = f"{NODES:,} nodes, {NODES * PODS_PER_NODE:,} pods of 8 KB"
     return [
         Figure("Node resources, first pass: CPU", cpu, "s", 60, size),
@@ -52,6 +55,11 @@ def _cluster_figures() -> list[Figure]:
             f"{memory - base_memory:.0f} MiB against {small_memory - base_memory:.0f} MiB",
         ),
     ]
+
+
+def _typical_first_pass(nodes: int) -> tuple[float, float]:
+    cpu, memory = zip(*(_first_pass(nodes) for _ in range(SMALL_RUNS)), strict=True)
+    return statistics.median(cpu), statistics.median(memory)
 
 
 def _first_pass(nodes: int) -> tuple[float, float]:
