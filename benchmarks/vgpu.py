@@ -44,7 +44,7 @@ def measure() -> list[Figure]:
 
 def _allocator(gpus: int, settings: VgpuSettings, rng: random.Random) -> Allocator:
     bus = Bus()
-    fleet = Fleet(settings.health, bus.cordons, Metrics(), lambda: None)
+    fleet = Fleet(settings.health, bus.cordons, Metrics(), lambda: None, lambda _: None)
     for index in range(gpus):
         gpu = Gpu(
             uuid=f"GPU-{rng.getrandbits(32):08x}-0000-4000-8000-{index:012x}",

@@ -36,7 +36,7 @@ EXIT_INTERRUPTED = 130
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
-    arguments = _build_parser(words[0] if words else "").parse_args(words)
+    arguments = _build_parser(words[0] if words else "").parse_args(_with_list_joined(words))
     try:
         status: int = arguments.run(arguments)
         sys.stdout.flush()
@@ -52,6 +52,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_FAILURE
     return status
+
+
+def _with_list_joined(words: Sequence[str]) -> list[str]:
+    """argparse would take a list that starts with a dash, `-MidResource,*`, for an option."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--noderesource-plugins"] and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def _build_parser(chosen: str) -> argparse.ArgumentParser:

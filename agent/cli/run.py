@@ -17,7 +17,14 @@ LAST_WORD_SECONDS = 1.8  # whatever the parts do, SIGTERM ends the process withi
 # While a thread computes, the loop waits this long for the GIL after each system call. At
 # Python's 5 ms, an import beside it can make a registration miss kubelet's 0.6 s.
 SWITCH_SECONDS = 0.0002
-M_ARENA_MAX = -8  # from <malloc.h>
+# For glibc's malloc, by the numbers in <malloc.h>.
+MALLOC_OPTIONS = {
+    -8: 1,  # M_ARENA_MAX. Under the GIL a heap per thread gains nothing, and strands 4 MiB.
+    # A long device list is copied several times on its way out. Taking fresh pages from the
+    # kernel for each copy is a third of the time from a GPU's fault to kubelet's hearing of it.
+    -3: 2**20,  # M_MMAP_THRESHOLD
+    -1: 3 * 2**20,  # M_TRIM_THRESHOLD
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -67,9 +74,9 @@ def _tune_interpreter() -> None:
     sys.setswitchinterval(SWITCH_SECONDS)
     # structlog imports rich if it finds it, for 40 ms and 5 MiB. We print plain tracebacks.
     sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
-    # Under the GIL a heap per thread gains nothing, and strands 4 MiB. Only glibc has them.
-    with contextlib.suppress(AttributeError):
-        ctypes.CDLL(None).mallopt(M_ARENA_MAX, 1)
+    with contextlib.suppress(AttributeError):  # another C library
+        for option, value in MALLOC_OPTIONS.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def _read_config(path: Path, noderesource_plugins: str | None) -> "Config":

@@ -137,6 +137,8 @@ class Offering:
 
     async def _save_sightings(self, unsaved: Wakeup) -> None:
         while await unsaved.wait():
+            for inventory in self._bus.inventories.value.values():
+                self._sightings.note(name for device in inventory.devices for name in device.names)
             await self._sightings.save()
 
     def _offers_of(self, plugin: Plugin) -> dict[str, Offer]:
@@ -152,7 +154,6 @@ class Offering:
     def _derive(self, plugin: Plugin, inventory: Inventory) -> dict[str, Offer]:
         """A plugin that fails here keeps its last offers, and spoils no other's."""
         before = {r: o for r, o in self._bus.offers.value.items() if o.plugin == plugin.name}
-        self._sightings.note(name for device in inventory.devices for name in device.names)
 
         def serves(resource: str) -> bool:
             return self._roster.is_enabled(plugin.name) and plugin.serves(resource)

@@ -101,7 +101,7 @@ def derive_offers(
     for position, device in enumerate(devices):
         names = device.names
         own = [claim for claim in claims if claim.stake.device in names]
-        cordoned = any(name in cordons for name in (plugin.name, *names))
+        cordoned = plugin.name in cordons or not names.isdisjoint(cordons)
         drain = "cordoned" if cordoned else _why_drain(device, own, serves)
         standing = _stand(device, own, drain, cordoned)
         for resource in {device.resource, *(claim.holding.resource for claim in own)}:
@@ -140,7 +140,7 @@ def _absent_devices(
     awaited: Callable[[str], bool],
 ) -> Iterator[Device]:
     """Stand in for the hardware that pods hold and the inventory lacks."""
-    known = {name for device in inventory.devices for name in device.names}
+    known = {name for device in inventory.devices for name in device.names} if claims else set()
     for claim in claims:
         name, resource = claim.stake.device, claim.holding.resource
         if name in known:

@@ -232,7 +232,7 @@ def test_the_flag_chooses_the_plugins(api, controller, measured_node):
     refused = agent.cli("run", "--noderesource-plugins=Batch", check=False)
     assert refused.returncode in (2, 78)
     assert "'Batch' is not a plugin" in refused.stderr
-    agent.start("--noderesource-plugins=*,-BatchResource")
+    agent.start("--noderesource-plugins", "-BatchResource,*")
     wait_offered(api, MID_CPU, 0)
     assert offered(api, BATCH_CPU) is None
 

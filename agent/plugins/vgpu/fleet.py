@@ -24,7 +24,7 @@ class Memory(Struct, frozen=True):
 
 
 class Fleet:
-    """Listens to the monitor, and calls `changed` when the inventory may have changed."""
+    """Listens to the monitor. Calls `faulted` for one GPU's new fault, `changed` for the rest."""
 
     def __init__(
         self,
@@ -32,6 +32,7 @@ class Fleet:
         cordons: Topic[Cordons],
         metrics: Metrics,
         changed: Callable[[], None],
+        faulted: Callable[[str], None],
     ) -> None:
         self.gpus: dict[str, Gpu] = {}
         self.unconfirmed: set[str] = set()
@@ -46,6 +47,7 @@ class Fleet:
         self._cordons = cordons
         self._metrics = metrics
         self._changed = changed
+        self._faulted = faulted
 
     def memory(self, boot_id: str) -> Memory:
         return Memory(boot_id, dict(self.gpus), dict(self._faults))
@@ -116,7 +118,7 @@ class Fleet:
         fault = after_event(before, event, self._settings, now=now, uncordons=uncordons)
         if fault and fault is not before:
             self._faults[uuid] = fault
-            self._changed()
+            self._faulted(uuid)
         if event.kind == "xid":
             self._metrics.counter(
                 "gpu_xid_errors_total", "XID events, ignored ones included.", ["gpu", "xid"]

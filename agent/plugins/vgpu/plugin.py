@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import structlog
 from asyncinotify import Mask
+from msgspec.structs import replace
 from prometheus_client.metrics_core import Metric
 
 from agent.core.bus import Topic, Wakeup, subscribe
@@ -54,7 +55,9 @@ class VgpuPlugin:
     ) -> None:
         self._settings, self._paths, self._bus, self._metrics = settings, paths, bus, metrics
         self._interval = settings.health.probe_interval
-        self._fleet = Fleet(settings.health, bus.cordons, metrics, self._fleet_changed)
+        self._fleet = Fleet(
+            settings.health, bus.cordons, metrics, self._fleet_changed, self._faulted
+        )
         self._allocator = Allocator(settings, bus, self._fleet)
         self._monitor = Monitor(
             nvml or SystemNvml(), self._fleet, metrics, paths.sysfs, self._interval
@@ -113,6 +116,18 @@ class VgpuPlugin:
         self._scanned = True
         self._allocator.follow_fleet()
         self._refresh()
+
+    def _faulted(self, uuid: str) -> None:
+        """Describe only that GPU anew, unless remapping ties the others' IDs to it."""
+        if (cut := self._allocator.cuts.get(uuid)) and not self._settings.legacy_preferred:
+            ailing = self._device(cut, set(), set())
+            devices = tuple(ailing if d.name == uuid else d for d in self._inventory.devices)
+            if devices != self._inventory.devices:
+                self._inventory = replace(self._inventory, devices=devices)
+                self._publish(self._inventory)
+            self._chores.set()
+        else:
+            self._fleet_changed()
 
     def _refresh(self) -> None:
         # Standing by cannot wait for the driver: held IDs would be registered meanwhile.

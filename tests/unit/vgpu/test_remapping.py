@@ -32,7 +32,9 @@ class Agent:
         self.settings = VgpuSettings(split_count=2, legacy_preferred=True, **changes)
         self.bus = Bus()
         self.bus.holdings.publish(tuple(holdings))
-        self.fleet = Fleet(self.settings.health, self.bus.cordons, Metrics(), lambda: None)
+        self.fleet = Fleet(
+            self.settings.health, self.bus.cordons, Metrics(), lambda: None, lambda _: None
+        )
         for index, node in enumerate(numa):
             self.fleet.on_probe(gpu(index, numa_node=node), Reading())
         self.allocator = Allocator(self.settings, self.bus, self.fleet)
