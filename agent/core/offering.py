@@ -126,7 +126,8 @@ class Offering:
             tasks.create_task(self._save_sightings(unsaved))
             while True:
                 await changed.wait(self._sightings.next_expiry())
-                before, offers = bus.offers.value, {}
+                before = bus.offers.value
+                offers: dict[str, Offer] = {}
                 for plugin in self._roster:
                     offers |= self._offers_of(plugin)
                 bus.offers.publish(offers)

@@ -8,7 +8,6 @@ import asyncio
 import contextlib
 import time
 import zlib
-from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -94,14 +93,18 @@ class Endpoint:
 
     async def _attempt(self, kubelet: KubeletStart) -> None:
         self.service.streams.publish(Streams())
-        async with serving(self.service, self.socket) as made, asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._register())
-            await self._watch(kubelet, made)
+        async with contextlib.AsyncExitStack() as turn:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(TURN_SECONDS):
+                    await turn.enter_async_context(self._turns)
+            async with serving(self.service, self.socket) as made, asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._register(turn))
+                await self._watch(kubelet, made)
 
-    async def _register(self) -> None:
+    async def _register(self, turn: contextlib.AsyncExitStack) -> None:
         streams = subscribe(self.service.streams)
         try:
-            async with self._turn(), asyncio.timeout(REGISTER_SECONDS):
+            async with turn, asyncio.timeout(REGISTER_SECONDS):
                 await call(self._kubelet_socket, "/v1beta1.Registration/Register", self._request)
                 self.registered, self.problem = True, ""
                 while not self.service.streams.value.opened:
@@ -113,14 +116,6 @@ class Endpoint:
         self.tried.set()
         self.succeeded.set()
         self._log.info("registered with kubelet", socket=self.socket.name)
-
-    @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as turn:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(TURN_SECONDS):
-                    await turn.enter_async_context(self._turns)
-            yield
 
     async def _watch(self, kubelet: KubeletStart, made: SocketId | None) -> NoReturn:
         while True:

@@ -83,7 +83,7 @@ class _Connection(H2Protocol):
 class _Methods(dict[str, Handler]):
     """grpclib's own refusal lacks a content type, so clients read it as a broken server."""
 
-    def get(self, name: str, _default: Any = None, /) -> Handler:  # type: ignore[override]
+    def get(self, name: str, _default: Any = None, /) -> Handler:
         async def refuse(_call: Any) -> None:
             log.warning("call of an unknown method", method=name[:100])
             raise GRPCError(Status.UNIMPLEMENTED, "method not found")
