@@ -16,7 +16,7 @@ from benchmarks.figure import Figure, print_figures
 from benchmarks.kubelet import Kubelet, allocation, percentile, time_calls
 from benchmarks.race import time_restart
 from benchmarks.rig import GPUS, Process, Rig, rig
-from tests.support.hardware import DISK, GPU
+from tests.support.hardware import DISK, FPGA, GPU
 from tests.support.wait import wait_until
 
 RUNS = 11
@@ -137,9 +137,9 @@ def _more_devices(node: Rig) -> list[Figure]:
         with _settled(node, node.agent(slices)) as (agent, kubelet):
             memory = agent.resident_mib()
             kubelet.close()
-            return median(time_restart(node) for _ in range(RUNS)), memory
+            return median(time_restart(node, [GPU, DISK, FPGA]) for _ in range(RUNS)), memory
 
-    return _growth("devices", "new `kubelet.sock` to first list", cost, GPUS, 5000)
+    return _growth("devices", "new `kubelet.sock` to all three lists", cost, GPUS, 5000)
 
 
 def _more_pods(node: Rig, crowd: Crowd) -> list[Figure]:

@@ -10,6 +10,7 @@ import os
 import subprocess
 import time
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from statistics import median
@@ -26,7 +27,7 @@ SETTLE_SECONDS = 1.5  # the agent goes on starting after it has registered
 PAUSE_SECONDS = 0.1  # between events, so that each finds the plugin idle
 CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
 
-RESTART = "New `kubelet.sock` to first list"
+RESTART = "New `kubelet.sock` to the GPUs' first list"
 XID = "XID to Unhealthy on the stream"
 PREFER = "GetPreferredAllocation, p50"
 ALLOCATE_P50, ALLOCATE_P99 = "Allocate, p50", "Allocate, p99"
@@ -88,11 +89,12 @@ def _one_run(hardware: Rig, command: list[Any], slices: int) -> dict[str, float]
     }
 
 
-def time_restart(hardware: Rig) -> float:
+def time_restart(hardware: Rig, resources: Sequence[str] = (GPU,)) -> float:
+    """From a new kubelet to the last of these resources' first lists."""
     time.sleep(PAUSE_SECONDS)
     with closing(Kubelet(hardware.plugin_dir)) as kubelet:
-        listed_at, _ = kubelet.plugin(GPU).next_list()
         time.sleep(PAUSE_SECONDS)
+        listed_at = max(kubelet.plugin(resource).next_list()[0] for resource in resources)
         return (listed_at - kubelet.started_at) * 1000
 
 
