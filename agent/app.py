@@ -87,8 +87,12 @@ class App:
                 while True:
                     allocations = await self._serve_devices(config)
                     self._systemd.ready(self.overview.summary())
-                    await self._serve_the_rest(config, allocations)
-                    self.overview.starting = False
+                    try:
+                        await self._serve_the_rest(config, allocations)
+                        self.overview.starting = False
+                    except Exception:  # an import, say, after an upgrade in place
+                        log.exception("serving devices only; mend this and restart the agent")
+                        self.overview.starting = True
                     self.ready.set()
                     await self._reload.wait()
                     self._systemd.reloading()

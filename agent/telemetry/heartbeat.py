@@ -6,7 +6,7 @@ from collections.abc import Callable
 from agent.telemetry.metrics import Metrics
 from agent.telemetry.systemd import Systemd
 
-BEAT_SECONDS = 2.0
+BEAT_SECONDS = 4.0
 
 
 class Heartbeat:

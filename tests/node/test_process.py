@@ -166,3 +166,11 @@ def test_of_two_agents_that_started_before_kubelet_s_directory_one_serves(agent,
 
     wait_until(lambda: sorted(hosts_up()) == [0, 1])
     assert "another agent is already running" in agent.log() + second.log()
+
+
+def test_a_library_that_cannot_be_imported_costs_no_device(agent, tmp_path):
+    (tmp_path / "aiohttp.py").write_text("raise ImportError('half upgraded')")
+    agent.env["PYTHONPATH"] = tmp_path
+    agent.start().wait_log("serving devices only")
+    status = json.loads(agent.cli("status", "-o", "json").stdout)
+    assert [resource["healthy"] for resource in status["resources"]] == [1, 2]

@@ -29,7 +29,7 @@ T = TypeVar("T")
 CALL_SECONDS = 5.0
 SLOW_CALL_SECONDS = 30.0  # opening NVML, or mapping the links, takes seconds per GPU at worst
 STRAGGLER_SECONDS = 1.0  # how long the GPUs that have answered wait for the others
-WAIT_SECONDS = 1.0  # a wait for events cannot be cancelled, so a shutdown takes up to this long
+WAIT_SECONDS = 2.0  # a wait for events cannot be cancelled, so a shutdown takes up to this long
 EVENT_GAP_SECONDS = 0.005  # lets an event's effect reach kubelet first, and tames a storm
 
 
@@ -57,9 +57,9 @@ class Monitor:
         self._sysfs = sysfs
         self._interval = interval
         self._lanes: dict[int | str, Lane] = defaultdict(lambda: Lane("nvml"))
-        self._gpus: dict[int, Gpu] = {}  # by index, which holds for one session
+        self._gpus: dict[int, Gpu] = {}  # by index, which holds until NVML is closed
         self._probe_now = Wakeup()
-        self._watched = asyncio.Event()  # set once a GPU of this session reports events
+        self._watched = asyncio.Event()  # set once a GPU of the open NVML reports events
         self._closing: asyncio.Future[None] | None = None
 
     async def run(self) -> NoReturn:
@@ -107,14 +107,14 @@ class Monitor:
         self._watched.clear()
         mapped: set[int] = set()
         async with asyncio.TaskGroup() as group:
-            helpers = [group.create_task(self._listen(session))]
+            beside = [group.create_task(self._listen(session))]
             while answered := await self._scan(session):
                 if not answered <= mapped:
                     mapped |= answered
-                    helpers.append(group.create_task(self._map_links(session, sorted(answered))))
+                    beside.append(group.create_task(self._map_links(session, sorted(answered))))
                 await self._probe_now.wait(self._interval)
-            for helper in helpers:
-                helper.cancel()
+            for task in beside:
+                task.cancel()
 
     async def _scan(self, session: Session) -> set[int]:
         """Probe every GPU, and return the indexes of those that answer."""
