@@ -1,6 +1,5 @@
 """Remembers which hardware has been found since boot, and so which may still appear."""
 
-import contextlib
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,11 +7,10 @@ from pathlib import Path
 import structlog
 from msgspec import Struct
 
+from agent.core.boot import read_boot_id
 from agent.core.store import Store, StoreError
 
 log = structlog.get_logger()
-
-_BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
 
 
 class _Record(Struct, frozen=True, rename="camel"):
@@ -31,9 +29,7 @@ class Sightings:
         self._saved: _Record | None = None
 
     async def load(self) -> None:
-        boot_id = ""
-        with contextlib.suppress(OSError):
-            boot_id = _BOOT_ID.read_text().strip()
+        boot_id = read_boot_id()
         stored = self._saved = await self._store.load()
         this_boot = stored and stored.boot_id == boot_id
         self._record = stored if stored and this_boot else _Record(boot_id, self._started)

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, NoReturn
 
 import structlog
@@ -12,6 +11,7 @@ from asyncinotify import Mask
 from msgspec.structs import replace
 from prometheus_client.metrics_core import Metric
 
+from agent.core.boot import read_boot_id
 from agent.core.bus import Topic, Wakeup, subscribe
 from agent.core.devices import Answer, Device, Holding, Inventory, Stake
 from agent.core.offers import owns
@@ -95,7 +95,7 @@ class VgpuPlugin:
         self._publish, self._scanned = publish, False
         self._allocator.history.note_offers(self._bus.offers.value.values())
         self._allocator.history.note_holdings(self._holdings())
-        saved, boot_id = await self._store.load(), _boot_id(self._paths.proc)
+        saved, boot_id = await self._store.load(), read_boot_id(self._paths.proc)
         if saved is None or saved.boot_id != boot_id:
             saved = Memory(boot_id)
         self._fleet.recall(saved)
@@ -291,11 +291,3 @@ class VgpuPlugin:
         yield from usage.gpu_gauges(list(cuts.values()), fleet.readings)
         yield from usage.holder_gauges(cuts, self._holdings())
         yield usage.process_gauge(fleet.readings, self._owners, holdings)
-
-
-def _boot_id(proc: Path) -> str:
-    """Tells one boot from the next even if `runtimeDir` was put on a disk."""
-    try:
-        return (proc / "sys/kernel/random/boot_id").read_text().strip()
-    except OSError:
-        return ""
