@@ -5,7 +5,6 @@ ones are closed, because a watch would otherwise go on under an identity that is
 """
 
 import asyncio
-import importlib
 import time
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ import structlog
 from agent.cluster import credentials
 from agent.cluster.credentials import Credentials
 from agent.cluster.errors import CredentialsError
-from agent.core.threads import Lane, in_thread
+from agent.core.threads import Lane, import_aside
 
 if TYPE_CHECKING:
     from agent.cluster.transport import Transport
@@ -61,9 +60,7 @@ class Connection:
             if old and msgspec.structs.replace(old[0], token=found.token) == found:
                 self._current = found, old[1]
                 return
-            module = await in_thread(
-                partial(importlib.import_module, "agent.cluster.transport"), name="import"
-            )
+            module = await import_aside("agent.cluster.transport")
             self._current = found, module.Transport(found)
             self._opened.set()
             if old:

@@ -1,7 +1,7 @@
 """The adapter to kubernetes-asyncio: one pool of connections under one TLS identity.
 
-Importing this module costs about 0.3 s and 55 MiB, so only `client` does, on a thread, once there
-are credentials. Answers stay raw: the generated models are a hundred times slower than records.
+Importing this module costs about 0.3 s and 55 MiB, so only `connection` does, on a thread, once
+there are credentials. Answers stay raw: generated models are a hundred times slower than records.
 """
 
 import os
@@ -48,7 +48,7 @@ class Transport:
                     f"cannot use the certificates or key of {credentials.source}: {error}"
                 ) from error
         self._api.user_agent = f"device-agent/{__version__}"
-        # On the session, because the headers of one call cannot repeat a name.
+        # On the pool, because the headers of one call cannot repeat a name.
         self._api.rest_client.pool_manager.headers.extend(credentials.impersonation)
 
     @asynccontextmanager

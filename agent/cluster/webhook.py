@@ -5,13 +5,11 @@ Without a certificate in the settings the server stays off; one that is not ther
 """
 
 import asyncio
-import importlib
 import ssl
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
-from functools import partial
 
 import structlog
 
@@ -20,7 +18,7 @@ from agent.cluster.admission import Reviewer, Verdict
 from agent.cluster.settings import WebhookServerSettings
 from agent.core.errors import AgentError
 from agent.core.report import Report
-from agent.core.threads import in_thread
+from agent.core.threads import import_aside
 from agent.telemetry.metrics import Metrics
 from agent.telemetry.tls import CertificateError, ServingCertificate
 
@@ -63,9 +61,7 @@ class WebhookServer:
         certificate = ServingCertificate(cert_file, key_file)
         while (context := await self._refresh(certificate)) is None:
             await asyncio.sleep(RELOAD_SECONDS)
-        https = await in_thread(
-            partial(importlib.import_module, "agent.cluster.https"), name="import"
-        )
+        https = await import_aside("agent.cluster.https")
         try:
             async with https.serve(self._settings.listen, context, self._answer) as self.port:
                 log.info("serving webhooks", port=self.port)

@@ -6,8 +6,10 @@ dying disk is not, and the interpreter would wait for its thread at exit.
 
 import asyncio
 import contextlib
+import importlib
 import threading
 from collections.abc import Callable
+from types import ModuleType
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -32,6 +34,11 @@ def in_thread(call: Callable[[], T], *, name: str) -> asyncio.Future[T]:
 
     threading.Thread(target=work, name=name, daemon=True).start()
     return future
+
+
+async def import_aside(module: str) -> ModuleType:
+    """Import on a thread. On the loop, aiohttp alone would keep kubelet waiting for 0.1 s."""
+    return await in_thread(lambda: importlib.import_module(module), name="import")
 
 
 class Lane:
