@@ -11,7 +11,6 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from datetime import UTC, datetime
 from typing import Generic, Literal, TypeVar
 
 import msgspec
@@ -21,7 +20,7 @@ from agent.cluster.bucket import TokenBucket
 from agent.cluster.client import FIELD_MANAGER, Client
 from agent.cluster.errors import ApiError, ConflictError, NotFoundError, UnavailableError
 from agent.cluster.kinds import EVENTS, Json, Kind
-from agent.cluster.records import Meta, Record
+from agent.cluster.records import Meta, Record, timestamp
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -104,7 +103,7 @@ class Recorder:
     ) -> None:
         subject = _Subject(kind.api_version, kind.name, about.name, about.namespace, about.uid)
         message = message.encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        now = timestamp(time.time())
         try:
             self._queue.put_nowait(_Occurrence(subject, type_, reason, message, now))
         except asyncio.QueueFull:

@@ -5,9 +5,14 @@ Quantities stay text; `agent.core.quantity` parses them. Records are shared betw
 an informer: never change the dictionaries in them.
 """
 
-from datetime import datetime
+from datetime import UTC, datetime
 
 import msgspec
+
+
+def timestamp(seconds: float) -> str:
+    """Write seconds since the epoch the way that API objects carry a time."""
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 class Record(msgspec.Struct, frozen=True, rename="camel", gc=False):

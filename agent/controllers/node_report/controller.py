@@ -6,7 +6,7 @@ Nothing is written unless it differs from what the Node says.
 """
 
 import asyncio
-from datetime import UTC, datetime
+import time
 
 import msgspec
 
@@ -15,7 +15,7 @@ from agent.cluster.errors import ConflictError, NotFoundError
 from agent.cluster.informer import Informer
 from agent.cluster.kinds import NODES, Json
 from agent.cluster.queue import WorkQueue
-from agent.cluster.records import Node
+from agent.cluster.records import Node, timestamp
 from agent.cluster.session import Cluster
 from agent.controllers.node_report import plan
 from agent.controllers.node_report.settings import NodeReportSettings
@@ -132,8 +132,7 @@ class NodeReport:
 
         unhealthy = plan.unhealthy_devices(offers)
         if unhealthy or not any(found.pending for found in inventories.values()):
-            now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-            status |= plan.condition_changes(node, unhealthy, now)
+            status |= plan.condition_changes(node, unhealthy, timestamp(time.time()))
 
         labels = {
             key: value

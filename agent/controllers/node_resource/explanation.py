@@ -1,12 +1,12 @@
 """The last pass over a node, as lines for a person, as data and as metrics. Pure."""
 
 from collections.abc import Collection, Iterator, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 from msgspec import Struct
 from prometheus_client.metrics_core import Metric
 
+from agent.cluster.records import timestamp
 from agent.controllers.node_resource.amounts import Number
 from agent.controllers.node_resource.calculation import Calculation
 from agent.controllers.node_resource.model import Sum
@@ -65,10 +65,6 @@ class Pass(Struct, frozen=True, kw_only=True):
             for name, value in sorted(self.calculation.offer.resources.items())
             if value.terms or name in IDLE_RESOURCES or name in self.node.published
         }
-
-
-def timestamp(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def lines(last: Pass) -> Iterator[str]:

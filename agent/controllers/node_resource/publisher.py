@@ -12,11 +12,11 @@ from msgspec.structs import replace
 from agent.cluster.errors import ApiError, NotFoundError
 from agent.cluster.kinds import NODES
 from agent.cluster.queue import WorkQueue
-from agent.cluster.records import Node
+from agent.cluster.records import Node, timestamp
 from agent.cluster.session import Cluster
 from agent.controllers.node_resource.calculation import Calculation, calculate
 from agent.controllers.node_resource.configuration import Configuration
-from agent.controllers.node_resource.explanation import Pass, timestamp
+from agent.controllers.node_resource.explanation import Pass
 from agent.controllers.node_resource.model import Inputs, Unknown
 from agent.controllers.node_resource.names import enabled_plugins
 from agent.controllers.node_resource.objects import NoUsage, Usage, node_facts
