@@ -11,7 +11,10 @@ log = structlog.get_logger()
 
 
 class Part(Protocol):
-    async def run(self) -> None: ...
+    """What the supervisor runs. See `report` for how one explains itself."""
+
+    async def run(self) -> None:
+        """Work until cancelled. After a crash this is called again, on the same object."""
 
 
 P = TypeVar("P", bound=Part)

@@ -1,7 +1,10 @@
-"""How a part explains itself to `status` and `/readyz`."""
+"""How a part explains itself to `status` and `/readyz`.
+
+Any part may have a method `report() -> Report`. It is called at any time, and answers from memory.
+"""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any
 
 from msgspec import Struct
 
@@ -17,13 +20,3 @@ class Report(Struct, frozen=True, kw_only=True, rename="camel"):
     """Detail that `status` prints as it stands, such as a sum."""
     details: Mapping[str, Any] = {}
     """The same detail as data, for `status -o json`."""
-
-
-class Controller(Protocol):
-    """A part that can explain itself. Building one touches nothing."""
-
-    async def run(self) -> None:
-        """Work until cancelled. After a crash this is called again, on the same object."""
-
-    def report(self) -> Report:
-        """Answer from memory, at any time."""

@@ -1,15 +1,18 @@
 """What the sections of the configuration are made of.
 
-A section is a `Section` whose fields are bool, int, float, str, a Literal, Path, one of the
-`Scalar` types below, another section, a tuple of these, `dict[str, Any]` for free-form data,
-or any of them `| None`. `Annotated[..., Meta(...)]` adds bounds and the description that the
-schema and the reference show. A rule that spans fields raises `SettingError` in `__post_init__`.
+A section is a `Section` whose fields are bool, int, float, str, a Literal, Path, a scalar type,
+another section, a tuple of these, `dict[str, Any]` for free-form data, or any of them `| None`.
+`Annotated[..., Meta(...)]` adds bounds and the description that the schema and the reference
+show. A rule that spans fields raises `SettingError` in `__post_init__`.
+
+A scalar type, such as `Size`, has a written form of its own, which `str` gives back. Its class
+method `parse` reads that form, or raises ValueError with the cause and the remedy.
 """
 
 import math
 import re
 from pathlib import Path
-from typing import Protocol, Self, runtime_checkable
+from typing import Self
 
 from msgspec import Struct
 
@@ -26,15 +29,6 @@ class SettingError(ValueError):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(problem)
         self.key = key
-
-
-@runtime_checkable
-class Scalar(Protocol):
-    """A value with a written form of its own, which `str` gives back."""
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        """Raise ValueError with the cause and the remedy."""
 
 
 class Size(int):
@@ -99,7 +93,10 @@ class Address(str):
 
 
 _DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_RESOURCE = rf"{_DNS_LABEL}(\.{_DNS_LABEL})*/[A-Za-z0-9]([-A-Za-z0-9_.]{{0,61}}[A-Za-z0-9])?"
+DOMAIN_PATTERN = rf"{_DNS_LABEL}(\.{_DNS_LABEL})*"
+# What follows the slash in the name of a resource or a label; also a label's value.
+NAME_PATTERN = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
+_RESOURCE = f"{DOMAIN_PATTERN}/{NAME_PATTERN}"
 
 
 class ResourceName(str):

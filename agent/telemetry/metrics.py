@@ -42,14 +42,8 @@ class Metrics:
     def gauge(self, name: str, help_text: str, labels: Sequence[str] = ()) -> Gauge:
         return self._make(Gauge, name, help_text, labels)
 
-    def histogram(
-        self,
-        name: str,
-        help_text: str,
-        labels: Sequence[str] = (),
-        buckets: Sequence[float] = SECONDS_BUCKETS,
-    ) -> Histogram:
-        return self._make(Histogram, name, help_text, labels, buckets=buckets)
+    def histogram(self, name: str, help_text: str, labels: Sequence[str] = ()) -> Histogram:
+        return self._make(Histogram, name, help_text, labels, buckets=SECONDS_BUCKETS)
 
     def timing_scan(self, plugin: str) -> contextlib.AbstractContextManager[Any]:
         """Time one look at a plugin's hardware."""

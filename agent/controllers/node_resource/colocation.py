@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from agent.core.settings import Section
+from agent.core.settings import DOMAIN_PATTERN, NAME_PATTERN, Section
 
 Policy = Literal["usage", "request", "maxUsageRequest"]
 CollectPolicy = Literal["usageWithoutPageCache", "usageWithPageCache", "usageWithHotPageCache"]
@@ -17,9 +17,7 @@ Percent = Annotated[int, Meta(ge=0)]
 Share = Annotated[int, Meta(ge=0, le=100)]
 Positive = Annotated[int, Meta(gt=0)]
 
-_NAME = r"[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
-_DNS_LABEL = r"[a-z0-9]([-a-z0-9]*[a-z0-9])?"
-_KEY = rf"({_DNS_LABEL}(\.{_DNS_LABEL})*/)?{_NAME}"
+_KEY = f"({DOMAIN_PATTERN}/)?{NAME_PATTERN}"
 
 
 class Requirement(Section, frozen=True):
@@ -37,7 +35,7 @@ class Requirement(Section, frozen=True):
             return f"{self.key} needs the operator In, NotIn, Exists or DoesNotExist"
         if bool(self.values) != (self.operator in ("In", "NotIn")):
             return f"{self.key}: In and NotIn need values, Exists and DoesNotExist take none"
-        bad = [value for value in self.values if value and not re.fullmatch(_NAME, value)]
+        bad = [value for value in self.values if value and not re.fullmatch(NAME_PATTERN, value)]
         return f"{bad[0]!r} is not a label value" if bad else ""
 
     def matches(self, labels: Mapping[str, str]) -> bool:
