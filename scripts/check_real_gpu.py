@@ -21,11 +21,11 @@ from agent.core.bus import Topic
 from agent.core.devices import Device, Inventory
 from agent.core.settings import Paths
 from agent.core.topics import Bus, Cordons
+from agent.plugins.vgpu.hardware import MIB
 from agent.plugins.vgpu.plugin import VgpuPlugin
 from agent.plugins.vgpu.settings import PciAddress, VgpuSettings
 from agent.telemetry.metrics import Metrics
 
-MIB = 1 << 20
 SPLIT = 4
 PATIENCE_SECONDS = 60
 # Our gauge, its units in one of nvidia-smi's, and how far two readings may differ. Used memory

@@ -1,8 +1,8 @@
 """What a controller needs from the cluster, and the objects that provide it.
 
-Each controller states its `Needs` as data. `render` turns them into CRDs, RBAC and webhook
-configurations, and `doctor` checks the same rules against the server. Access is granted to one
-ServiceAccount and one group, so either a token or a client certificate can carry it.
+Each controller states its `Needs` as data. `render` and `render_webhooks` turn them into objects,
+and `doctor` checks the same rules against the server. Access is granted to one ServiceAccount and
+one group, so either a token or a client certificate can carry it.
 """
 
 import base64

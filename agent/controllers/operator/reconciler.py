@@ -61,18 +61,14 @@ class Reconciler:
         self._log = log.bind(kind=kind.api.name)
 
     async def run(self) -> None:
-        objects, daemon_sets, pods = (
-            self.sources.objects,
-            self.sources.daemon_sets,
-            self.sources.pods,
-        )
-        for cache in (objects, daemon_sets, pods):
+        sources = self.sources
+        for cache in (sources.objects, sources.daemon_sets, sources.pods):
             await cache.wait()
         with (
-            objects.subscribe(self._on_object),
-            daemon_sets.subscribe(self._on_daemon_set),
+            sources.objects.subscribe(self._on_object),
+            sources.daemon_sets.subscribe(self._on_daemon_set),
             # A pod can start or end an overlap with any other object, and a kind has few.
-            pods.subscribe(lambda old, new: self._queue_all()),
+            sources.pods.subscribe(lambda old, new: self._queue_all()),
         ):
             await self.queue.run(self._reconcile)
 

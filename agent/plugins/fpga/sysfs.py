@@ -40,6 +40,7 @@ OPAE = Driver(
     re.compile(r"intel-fpga-port\.[0-9]+"),
 )
 DRIVERS = (DFL, OPAE)
+_FME_REGION = re.compile(r"dfl-fme-region\.[0-9]+")
 
 
 class Port(NamedTuple):
@@ -142,9 +143,6 @@ def _cards(sysfs: Path, driver: Driver) -> Iterator[Card]:
                 interface_id=_interface_id(engine, driver),
                 ports=tuple(sorted(ports[function], key=lambda port: _number(port.name))),
             )
-
-
-_FME_REGION = re.compile(r"dfl-fme-region\.[0-9]+")
 
 
 def _interface_id(engine: Path, driver: Driver) -> str | None:

@@ -84,12 +84,9 @@ class Fleet:
         self.gpus[uuid], self.readings[uuid] = gpu, reading
         self.unconfirmed.discard(uuid)
         self._silent.pop(uuid, None)
-        fault, now, uncordons = (
-            self._faults.pop(uuid, None),
-            time.monotonic(),
-            self._uncordons(uuid),
-        )
-        if fault := after_probe(fault, reading, self._settings, now=now, uncordons=uncordons):
+        before = self._faults.pop(uuid, None)
+        now, uncordons = time.monotonic(), self._uncordons(uuid)
+        if fault := after_probe(before, reading, self._settings, now=now, uncordons=uncordons):
             self._faults[uuid] = fault
 
     def on_progress(self) -> None:

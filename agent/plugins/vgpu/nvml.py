@@ -1,6 +1,6 @@
 """The one place that calls NVML, through nvidia-ml-py. Everything here blocks.
 
-The library is unloaded when its last session ends. After a driver upgrade the copy in memory
+The library is unloaded when its last user closes it. After a driver upgrade the copy in memory
 would otherwise refuse the new kernel module for as long as the agent runs.
 """
 
