@@ -155,11 +155,8 @@ def _growth(
     what: str, timed: str, cost: Callable[[int], tuple[float, float]], none: int, few: int
 ) -> list[Figure]:
     (_, base), (time_1, memory_1), (time_10, memory_10) = map(cost, (none, few, few * 10))
-    name, added_1, added_10 = (
-        f"{few * 10:,} {what} against {few:,}",
-        memory_1 - base,
-        memory_10 - base,
-    )
+    name = f"{few * 10:,} {what} against {few:,}"
+    added_1, added_10 = memory_1 - base, memory_10 - base
     return [
         Figure(
             f"{name}: {timed}", time_10 / time_1, "times", 12, f"{time_10:.1f} ms, {time_1:.1f} ms"

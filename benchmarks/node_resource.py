@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.figure import Figure, print_figures
+from benchmarks.process import cpu_seconds, peak_resident_mib
 from benchmarks.stand_in_cluster import is_batch, pod_uid
 from tests.support.agent import Agent
 from tests.support.machine import CGROUP_MOUNT, Cgroups, Machine
@@ -64,7 +65,7 @@ def _typical_first_pass(nodes: int) -> tuple[float, float]:
 
 def _first_pass(nodes: int) -> tuple[float, float]:
     with _serving(nodes, PODS_PER_NODE, {"scope": "cluster", "source": "nodeMetric"}) as agent:
-        return _cpu_seconds(agent), _peak_mebibytes(agent)
+        return cpu_seconds(agent.pid), peak_resident_mib(agent.pid)
 
 
 def _local_figures() -> list[Figure]:
@@ -72,15 +73,14 @@ def _local_figures() -> list[Figure]:
         unmeasured = agent.metric("device_agent_node_resource_term", term="unmeasured_pods")
         capped = agent.metric("device_agent_node_resource_limited_pods", state="capped")
         assert (unmeasured, capped) == (0, sum(map(is_batch, range(LOCAL_PODS)))), agent.log()
-        before = _cpu_seconds(agent)
+        before = cpu_seconds(agent.pid)
         time.sleep(LOCAL_SECONDS)
-        share = 100 * (_cpu_seconds(agent) - before) / LOCAL_SECONDS
+        share = 100 * (cpu_seconds(agent.pid) - before) / LOCAL_SECONDS
         detail = f"the whole agent, no device plugins; {LOCAL_PODS} pods, {capped:.0f} capped"
+        memory = peak_resident_mib(agent.pid)
         return [
             Figure("Node resources, source local: CPU", share, "% of a core", 1, detail),
-            Figure(
-                "Node resources, source local: memory", _peak_mebibytes(agent), "MiB", 100, detail
-            ),
+            Figure("Node resources, source local: memory", memory, "MiB", 100, detail),
         ]
 
 
@@ -154,16 +154,6 @@ def _fill(root: Path, *, unified: bool) -> None:
         for container in ("pause", "main", "proxy"):
             pod = parents[is_batch(index)] / f"pod{pod_uid(index)}"
             (pod / container).mkdir(parents=True, exist_ok=True)
-
-
-def _cpu_seconds(agent: Agent) -> float:
-    """Of all its threads, ended ones included. The number is Linux's clock for a process."""
-    return time.clock_gettime((~agent.pid << 3) | 2)
-
-
-def _peak_mebibytes(agent: Agent) -> float:
-    status = Path(f"/proc/{agent.pid}/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 
 
 if __name__ == "__main__":

@@ -39,18 +39,18 @@ TARGETS = {
 
 def measure() -> list[Figure]:
     peer = os.environ.get("PEER")
-    with rig(_private_plugin_dir()) as hardware:
-        return [figure for slices in TARGETS for figure in _compare(hardware, slices, peer)]
+    with rig(_private_plugin_dir()) as node:
+        return [figure for slices in TARGETS for figure in _compare(node, slices, peer)]
 
 
-def _compare(hardware: Rig, slices: int, peer: str | None) -> list[Figure]:
-    sides = {"ours": hardware.agent(slices)}
+def _compare(node: Rig, slices: int, peer: str | None) -> list[Figure]:
+    sides = {"ours": node.agent(slices)}
     if peer:
-        sides["peer"] = _peer_command(hardware, peer, slices)
+        sides["peer"] = _peer_command(node, peer, slices)
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     for _ in range(RUNS):
         for side, command in sides.items():
-            for name, milliseconds in _one_run(hardware, command, slices).items():
+            for name, milliseconds in _one_run(node, command, slices).items():
                 times[side, name].append(milliseconds)
 
     figures = []
@@ -65,9 +65,9 @@ def _compare(hardware: Rig, slices: int, peer: str | None) -> list[Figure]:
     return figures
 
 
-def _one_run(hardware: Rig, command: list[Any], slices: int) -> dict[str, float]:
-    with hardware.running(command):
-        with closing(Kubelet(hardware.plugin_dir)) as kubelet:
+def _one_run(node: Rig, command: list[Any], slices: int) -> dict[str, float]:
+    with node.running(command):
+        with closing(Kubelet(node.plugin_dir)) as kubelet:
             plugin = kubelet.plugin(GPU)
             ids = list(plugin.next_list()[1])
             assert len(ids) == slices
@@ -77,9 +77,9 @@ def _one_run(hardware: Rig, command: list[Any], slices: int) -> dict[str, float]
             request = messages().PreferredAllocationRequest(container_requests=[wish])
             calls = 100 if slices > 1000 else 500
             prefer = time_calls(plugin.method("GetPreferredAllocation"), request, calls)
-        restarts = [time_restart(hardware) for _ in range(RESTARTS)]
-        with closing(Kubelet(hardware.plugin_dir)) as kubelet:
-            xids = _time_xids(hardware, kubelet.plugin(GPU))
+        restarts = [time_restart(node) for _ in range(RESTARTS)]
+        with closing(Kubelet(node.plugin_dir)) as kubelet:
+            xids = _time_xids(node, kubelet.plugin(GPU))
     return {
         RESTART: median(restarts),
         XID: median(xids),
@@ -89,21 +89,21 @@ def _one_run(hardware: Rig, command: list[Any], slices: int) -> dict[str, float]
     }
 
 
-def time_restart(hardware: Rig, resources: Sequence[str] = (GPU,)) -> float:
+def time_restart(node: Rig, resources: Sequence[str] = (GPU,)) -> float:
     """From a new kubelet to the last of these resources' first lists."""
     time.sleep(PAUSE_SECONDS)
-    with closing(Kubelet(hardware.plugin_dir)) as kubelet:
+    with closing(Kubelet(node.plugin_dir)) as kubelet:
         time.sleep(PAUSE_SECONDS)
         listed_at = max(kubelet.plugin(resource).next_list()[0] for resource in resources)
         return (listed_at - kubelet.started_at) * 1000
 
 
-def _time_xids(hardware: Rig, plugin: Connection) -> list[float]:
+def _time_xids(node: Rig, plugin: Connection) -> list[float]:
     healthy, samples = sum(plugin.next_list()[1].values()), []
     for gpu in range(GPUS):
         time.sleep(PAUSE_SECONDS)
         began, before = time.perf_counter(), healthy
-        hardware.hardware.gpus.xid(gpu, 79)
+        node.hardware.gpus.xid(gpu, 79)
         while healthy >= before:
             listed_at, devices = plugin.next_list()
             healthy = sum(devices.values())
@@ -111,9 +111,9 @@ def _time_xids(hardware: Rig, plugin: Connection) -> list[float]:
     return samples
 
 
-def _peer_command(hardware: Rig, program: str, slices: int) -> list[Any]:
+def _peer_command(node: Rig, program: str, slices: int) -> list[Any]:
     sharing = {"timeSlicing": {"resources": [{"name": GPU, "replicas": slices // GPUS}]}}
-    file = hardware.root / "peer.json"
+    file = node.root / "peer.json"
     file.write_text(json.dumps({"version": "v1", "sharing": sharing}))
     return [program, f"--config-file={file}", "--device-discovery-strategy=nvml"]
 

@@ -1,7 +1,6 @@
 """Hardware for the benchmarks that run a whole plugin, and a look at that plugin's process."""
 
 import contextlib
-import os
 import subprocess
 import tempfile
 import time
@@ -12,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from benchmarks import process
 from tests.support.agent import COMMAND, merged
 from tests.support.hardware import Hardware
 from tests.support.lvm import Disks
@@ -26,15 +26,11 @@ class Process:
     started_at: float
 
     def resident_mib(self) -> float:
-        pages = int(Path(f"/proc/{self.popen.pid}/statm").read_text().split()[1])
-        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+        return process.resident_mib(self.popen.pid)
 
     def cpu_seconds(self) -> float:
-        """Of all its threads, and of the children that it has waited for."""
-        fields = Path(f"/proc/{self.popen.pid}/stat").read_text().rpartition(")")[2].split()
-        children = (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
-        own_clock = ~self.popen.pid << 3 | 2  # as clock_getcpuclockid(3) builds it
-        return time.clock_gettime(own_clock) + children
+        """With its children, such as lvm."""
+        return process.cpu_seconds(self.popen.pid) + process.children_cpu_seconds(self.popen.pid)
 
 
 class Rig:

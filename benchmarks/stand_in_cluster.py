@@ -40,7 +40,7 @@ class StandIn:
         self._lease: Json | None = None
         self._node_watches: list[tuple[bool, asyncio.Queue[bytes]]] = []
         self._written: set[str] = set()
-        self._filler = ""
+        self._filler = ""  # so that the next line measures a pod without it
         self._filler = "x" * (POD_BYTES - len(json.dumps(self._pod(1))))
 
     async def handle(self, request: web.Request) -> web.StreamResponse:
