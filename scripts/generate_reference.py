@@ -1,6 +1,7 @@
 """Write deploy/config.schema.json, and the table of keys in docs/configuration.md."""
 
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,7 +21,7 @@ def rows(section: Schema = SCHEMA, prefix: str = "") -> Iterator[tuple[str, str,
         if "properties" in field:
             yield from rows(field, f"{key}.")
             continue
-        meaning = field.get("description", "")
+        meaning = _as_markdown(field.get("description", ""))
         if choices := [f"`{choice}`" for choice in field.get("enum", ()) if choice]:
             meaning += f" One of {', '.join(choices)}."
         yield key, "required" if name in section.get("required", ()) else _default(field), meaning
@@ -28,9 +29,14 @@ def rows(section: Schema = SCHEMA, prefix: str = "") -> Iterator[tuple[str, str,
             yield from rows(field["items"], f"{key}[].")
 
 
+def _as_markdown(text: str) -> str:
+    """Outside backticks, a `<placeholder>` would be taken for an HTML tag and not shown."""
+    return re.sub(r"(`[^`]*`)|<", lambda found: found[1] or "&lt;", text)
+
+
 def _default(field: Schema) -> str:
     default = field.get("default")
-    if default in (None, (), []):
+    if default in (None, "", (), []):
         return ""
     return f"`{default if isinstance(default, str) else json.dumps(default)}`"
 
