@@ -1,6 +1,6 @@
 """The adapter to kubernetes-asyncio: one pool of connections under one TLS identity.
 
-Importing this module costs about 0.3 s and 55 MiB, so only `connection` does, on a thread, once
+Importing this module costs about 0.3 s and 40 MiB, so only `connection` does, on a thread, once
 there are credentials. Answers stay raw: generated models are a hundred times slower than records.
 """
 
