@@ -1,11 +1,13 @@
 """`device-agent install`: set up the service, upgrade it, or find that nothing needs doing."""
 
 import argparse
+import os
 import shlex
 import sys
 from functools import partial
+from pathlib import Path
 
-from agent import DEFAULT_CONFIG, __version__
+from agent import __version__
 from agent.service import program, unit
 from agent.service.installation import plan_install
 from agent.service.steps import carry_out
@@ -24,12 +26,14 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.dry_run:
         require_root_and_systemd("install")
     command, config_file = program.find_command(), unit.config_file_in_use(arguments.config)
-    former = unit.command_of(unit.installed_unit())
+    started = unit.command_of(unit.installed_unit())
+    former = started and Path(os.path.realpath(started))  # before we move the link
     steps = plan_install(command, config_file)
     if not steps:
         print("unchanged")
         return 0
-    if path := program.open_to_others(command, program.PACKAGE, config_file):
+    python = Path(sys.executable).resolve()
+    if path := program.open_to_others(command, program.PACKAGE, python, config_file):
         print(
             f"device-agent: warning: the service runs as root, and others may write {path}; "
             "keep the program and its configuration where only root may",
@@ -37,10 +41,8 @@ def run(arguments: argparse.Namespace) -> int:
         )
     carry_out(steps, partial(print, flush=True), dry_run=arguments.dry_run)
     if not arguments.dry_run:
-        option = (
-            "" if config_file == DEFAULT_CONFIG else f" --config {shlex.quote(str(config_file))}"
-        )
+        option = unit.config_option(config_file)
         print(f"device-agent {__version__} is running. Next: device-agent doctor{option}")
-        if former and former != command:
+        if former and former != command and program.is_agent(former):
             print(f"To roll back: {shlex.quote(str(former))} install")
     return 0

@@ -2,22 +2,24 @@
 
 import argparse
 import asyncio
-import sys
 from functools import partial
+from pathlib import Path
 
 from agent.cluster.errors import NoCredentialsError
 from agent.config import Config, load_config
 from agent.core.errors import AgentError, ConfigError
 from agent.service import unit
-from agent.service.published import unpublish
+from agent.service.published import running_parts, unpublish
 from agent.service.removal import describe_holders, plan_uninstall
-from agent.service.steps import carry_out
+from agent.service.steps import Step, carry_out
 from agent.service.systemctl import require_root_and_systemd
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.settings import LogSettings
 from agent.telemetry.terminal import printable
 
 say = partial(print, flush=True)
+
+_UNFINISHED = "the service is gone, but the Node may still have what the agent published"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,41 +31,50 @@ def run(arguments: argparse.Namespace) -> int:
     configure_logging(LogSettings(level="error"))
     if not arguments.dry_run:
         require_root_and_systemd("uninstall")
-    steps = plan_uninstall()
-    if not steps:
-        say("unchanged")
-        return 0
-    config_file = unit.config_file_in_use(arguments.config)
+    steps, config_file = plan_uninstall(), unit.config_file_in_use(arguments.config)
+    retry = f"run `device-agent uninstall{unit.config_option(config_file)}`"
     try:
         config = load_config(config_file)
     except ConfigError as error:
-        print(error, file=sys.stderr)
-        config = None
+        mistyped = config_file != unit.config_file_of(unit.installed_unit())
+        if mistyped or not steps or arguments.dry_run:
+            raise
+        # A bad file must not keep the service from being removed.
+        _remove(steps, Config(), config_file, dry_run=False)
+        raise ConfigError(*error.problems, f"{_UNFINISHED}; correct the file and {retry}") from None
 
-    if holders := describe_holders(config or Config()):
-        say("These keep their devices while they run, but fail at the next reboot, and kubelet")
-        say("may refuse to restart their containers, unless another plugin serves them:")
-        say("\n".join(f"  {printable(holder)}" for holder in holders))
-    carry_out(steps, say, dry_run=arguments.dry_run)
+    if steps:
+        _remove(steps, config, config_file, dry_run=arguments.dry_run)
     if arguments.dry_run:
-        say("would remove what the agent has published on the Node")
+        say("would remove whatever the agent has published on the Node")
         return 0
-    say(f"kept {config_file}, {(config or Config()).state_dir} and the program itself")
-    _unpublish(config)
+    # Also without a unit: that finishes an `uninstall` that could not reach the API server.
+    try:
+        said = [] if running_parts(config) else _unpublish(config, explain=bool(steps))
+    except AgentError as error:
+        raise AgentError(f"{_UNFINISHED} ({error}); {retry} again later") from error
+    if said or not steps:
+        say("\n".join(said) or "unchanged")
     return 0
 
 
-def _unpublish(config: Config | None) -> None:
-    unfinished = "the service is gone, but the Node still has what the agent published"
-    if config is None:
-        raise AgentError(f"{unfinished}; correct the file, then run `device-agent unpublish`")
+def _remove(steps: list[Step], config: Config, config_file: Path, *, dry_run: bool) -> None:
+    if holders := describe_holders(config):
+        say("These keep their devices while they run, but fail at the next reboot, and kubelet")
+        say("may refuse to restart their containers, unless another plugin serves them:")
+        say("\n".join(f"  {printable(holder)}" for holder in holders))
+    carry_out(steps, say, dry_run=dry_run)
+    if not dry_run:
+        say(f"kept {config_file}, {config.state_dir} and the program itself")
+
+
+def _unpublish(config: Config, *, explain: bool) -> list[str]:
     settings = config.controllers.node_resource
-    if settings.enabled and settings.scope == "cluster":
-        say("left the node resources to the other hosts; after the last, run `unpublish`")
     resources = settings.enabled and settings.scope == "node"
     try:
-        asyncio.run(unpublish(config, say, report=True, resources=resources))
+        said = asyncio.run(unpublish(config, report=True, resources=resources))
     except NoCredentialsError:
-        say("left the Node alone, as this host has no credentials")
-    except AgentError as error:
-        raise AgentError(f"{unfinished} ({error}); run `device-agent unpublish` later") from error
+        return ["left the Node alone, as this host has no credentials"] if explain else []
+    if explain and settings.enabled and not resources:
+        said.append("left the node resources to the other hosts; after the last, run `unpublish`")
+    return said

@@ -3,10 +3,9 @@
 import argparse
 import asyncio
 
-from agent.config import Config, load_config
+from agent.config import load_config
 from agent.core.errors import AgentError
-from agent.service.published import unpublish
-from agent.telemetry.control import NotRunningError, fetch_status
+from agent.service.published import running_parts, unpublish
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.settings import LogSettings
 
@@ -31,18 +30,12 @@ def run(arguments: argparse.Namespace) -> int:
     report = not arguments.node_resources
     # Unless we are sure that they are ours, resources of these names may be koord-manager's.
     resources = arguments.node_resources or config.controllers.node_resource.enabled
-    running = _running_parts(config)
+    running = running_parts(config)
     if (report and "node_report" in running) or (resources and "node_resource" in running):
         raise AgentError(
             "the running agent would publish it all again; first switch the controller off and "
             "reload, or run `systemctl stop device-agent`"
         )
-    asyncio.run(unpublish(config, print, report=report, resources=resources, force=arguments.force))
+    said = asyncio.run(unpublish(config, report=report, resources=resources, force=arguments.force))
+    print("\n".join(said) or "unchanged")
     return 0
-
-
-def _running_parts(config: Config) -> set[str]:
-    try:
-        return {part.name for part in fetch_status(config.runtime_dir).parts}
-    except NotRunningError:
-        return set()

@@ -16,7 +16,15 @@ from agent.core.files import write_atomically
 from agent.service import program, unit
 from agent.service.starter import starter_config, survey_host
 from agent.service.steps import Step
-from agent.service.systemctl import last_log_lines, properties, running_build, systemctl
+from agent.service.systemctl import (
+    is_active,
+    is_enabled,
+    last_log_lines,
+    properties,
+    running_build,
+    systemctl,
+)
+from agent.telemetry.terminal import printable
 
 
 def plan_install(command: Path, config_file: Path) -> list[Step]:
@@ -24,18 +32,24 @@ def plan_install(command: Path, config_file: Path) -> list[Step]:
     loaded = properties()
     if loaded.get("LoadState") == "masked":
         raise AgentError(f"{unit.NAME} is masked; run `systemctl unmask device-agent` first")
+    if drop_in := unit.overriding_drop_in(command):
+        raise AgentError(
+            f"{drop_in} has an ExecStart= of its own, so this release would not be started; "
+            f"take that out, or name {command} in it"
+        )
     shipped = unit.shipped_unit()
     build = program.build_id(shipped, str(command), str(config_file))
     old, new = unit.installed_unit(), unit.render_unit(shipped, command, config_file, build)
 
     steps = list(_configuration(config_file))
-    running = loaded.get("ActiveState") in ("active", "reloading")
+    running = is_active()
     must_start = not running or old != new or running_build(loaded) not in (build, None)
     if must_start:
         steps.append(Step(f"compile {program.PACKAGE}", program.warm_up))
     if old != new:
+        steps += unit.keep_if_foreign(old)
         steps.append(Step(f"write {unit.FILE}", lambda: _write_unit(old, new), _diff(old, new)))
-    if loaded.get("UnitFileState") != "enabled":
+    if not unit.is_ours(old) or not is_enabled():
         steps.append(Step(f"enable {unit.NAME}", lambda: systemctl("enable", unit.NAME)))
     if must_start:
         fallback = old if running and _starts_differently(old, new) else ""
@@ -45,15 +59,24 @@ def plan_install(command: Path, config_file: Path) -> list[Step]:
 
 
 def _configuration(config_file: Path) -> Iterator[Step]:
-    if os.path.lexists(config_file):
+    if not _is_missing(config_file):
         load_config(config_file)
         return
     text = starter_config(survey_host())
     yield Step(f"write {config_file}", lambda: write_atomically(config_file, text.encode()), text)
 
 
+def _is_missing(path: Path) -> bool:
+    """A link that leads nowhere is there, and so may be a file where we cannot look."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
 def _link(command: Path) -> Iterator[Step]:
-    """Put the command on root's PATH. A file of that name is somebody else's, and stays."""
+    """Put the command on root's PATH. A file of that name stays, as does another program's link."""
     link = unit.COMMAND_LINK
 
     def make() -> None:
@@ -61,12 +84,14 @@ def _link(command: Path) -> Iterator[Step]:
         link.unlink(missing_ok=True)
         link.symlink_to(command)
 
-    if link.resolve() != command and (link.is_symlink() or not link.exists()):
+    target = Path(os.path.realpath(link))
+    replaceable = _is_missing(target) or (link.is_symlink() and program.is_agent(target))
+    if target != command and replaceable:
         yield Step(f"link {link} to {command}", make)
 
 
 def _write_unit(old: str, new: str) -> None:
-    if old:
+    if unit.is_ours(old):
         write_atomically(unit.PREVIOUS_FILE, old.encode())
     write_atomically(unit.FILE, new.encode())
 
@@ -87,7 +112,7 @@ def _start(fallback: str) -> None:
         _restart()
     except AgentError:
         lines = ["the agent did not become ready. Its last words:"]
-        lines += [f"  {line}" for line in last_log_lines()]
+        lines += [f"  {printable(line)}" for line in last_log_lines()]
         if fallback:
             write_atomically(unit.FILE, fallback.encode())
             with contextlib.suppress(AgentError):

@@ -26,6 +26,15 @@ def find_command() -> Path:
     return command.resolve()
 
 
+def is_agent(command: Path) -> bool:
+    """Whether this is the script of some release of ours."""
+    try:
+        with command.open("rb") as script:
+            return b"agent.cli.main" in script.read(4096)
+    except OSError:
+        return False
+
+
 def build_id(*also: str) -> str:
     """The version, and a digest that differs once the code, a library, Python or `also` does."""
     libraries = sorted(f"{each.name} {each.version}" for each in importlib.metadata.distributions())
@@ -58,7 +67,8 @@ def open_to_others(*files: Path) -> Path | None:
                 found = path.stat()
             except OSError:
                 break
-            shared = found.st_mode & stat.S_IWOTH and not found.st_mode & stat.S_ISVTX
+            writers = stat.S_IWOTH | (stat.S_IWGRP if found.st_gid != 0 else 0)
+            shared = found.st_mode & writers and not found.st_mode & stat.S_ISVTX
             if found.st_uid != 0 or shared:
                 return path
     return None

@@ -14,9 +14,10 @@ from agent.telemetry.status_text import name_holder
 
 
 def plan_uninstall() -> list[Step]:
-    if not unit.installed_unit():
+    if not (text := unit.installed_unit()):
         return []
     return [
+        *unit.keep_if_foreign(text),
         Step(f"stop and disable {unit.NAME}", lambda: systemctl("disable", "--now", unit.NAME)),
         Step(f"remove {unit.FILE}", _remove_unit),
     ]
@@ -57,7 +58,7 @@ async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
 
 
 def _remove_unit() -> None:
-    unit.FILE.unlink()
+    unit.FILE.unlink(missing_ok=True)  # if it was a link, `disable` has removed it
     unit.PREVIOUS_FILE.unlink(missing_ok=True)
     systemctl("daemon-reload")
     with contextlib.suppress(AgentError):  # it fails unless the unit had failed

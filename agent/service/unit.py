@@ -1,12 +1,18 @@
-"""The text of the systemd unit: made from the shipped one, and read back."""
+"""The systemd unit's file: made from the shipped one, and read back."""
 
+import contextlib
+import itertools
+import os
 import re
 import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 import agent
 from agent import DEFAULT_CONFIG
 from agent.core.errors import AgentError
+from agent.core.files import write_atomically
+from agent.service.steps import Step
 
 NAME = "device-agent.service"
 FILE = Path("/etc/systemd/system") / NAME
@@ -47,6 +53,34 @@ def installed_unit() -> str:
         return FILE.read_text(errors="replace")
     except FileNotFoundError:
         return ""
+    except OSError as error:
+        raise AgentError(f"cannot read {FILE}: {error.strerror}; run this with sudo") from None
+
+
+def is_ours(unit: str) -> bool:
+    return re.search(rf"^Environment={BUILD_VARIABLE}=", unit, re.MULTILINE) is not None
+
+
+def keep_if_foreign(unit: str) -> Iterator[Step]:
+    """Copy a unit that somebody wrote by hand to a name that nothing of ours touches again."""
+    if unit and not is_ours(unit):
+        names = (FILE.with_name(f"{NAME}.saved-{number}") for number in itertools.count(1))
+        copy = next(name for name in names if not os.path.lexists(name))
+        mode = FILE.stat().st_mode & 0o777  # it may hold a secret
+        yield Step(
+            f"copy {FILE}, which `install` did not write, to {copy}",
+            lambda: write_atomically(copy, FILE.read_bytes(), mode=mode),
+        )
+
+
+def overriding_drop_in(command: Path) -> Path | None:
+    """A drop-in that has the service start something other than this command."""
+    for file in sorted(FILE.with_name(f"{NAME}.d").glob("*.conf")):
+        with contextlib.suppress(OSError):
+            words = _start_words(file.read_text(errors="replace"))
+            if words and str(command) not in map(os.path.realpath, words):
+                return file
+    return None
 
 
 def command_of(unit: str) -> Path | None:
@@ -68,6 +102,11 @@ def config_file_in_use(given: Path) -> Path:
     """Without --config, an installed service keeps the file that it has."""
     # argparse hands on its default itself, and an equal path only if one was typed.
     return config_file_of(installed_unit()) if given is DEFAULT_CONFIG else given
+
+
+def config_option(config_file: Path) -> str:
+    """What to add to a command that we advise, so that it reads the same file."""
+    return "" if config_file == DEFAULT_CONFIG else f" --config {shlex.quote(str(config_file))}"
 
 
 def _start_words(unit: str) -> list[str]:

@@ -176,6 +176,45 @@ def test_odd_paths_stay_text_and_the_chosen_file_is_kept(systemd):
     assert systemd.run(program, "uninstall").stdout == "unchanged\n"
 
 
+def test_what_somebody_else_wrote_outlasts_upgrades_and_uninstall(systemd, program):
+    by_hand = "[Service]\nExecStart=/bin/sleep infinity\n"
+    systemd.add_unit(UNIT, by_hand)
+    systemd.run("ln", "-s", "/bin/true", "/usr/local/bin/device-agent")
+
+    assert "roll back" not in systemd.run(program, "install").stdout
+    assert systemd.show(UNIT, "UnitFileState") == "enabled"
+    set_version(systemd, "/opt/first", "99.0.0")
+    systemd.run(program, "install")
+    systemd.run(program, "uninstall")
+    systemd.add_unit(UNIT, f"{by_hand}# another\n")
+    systemd.run(program, "uninstall")
+
+    assert systemd.path(f"{UNIT_FILE}.saved-1").read_text() == by_hand
+    assert systemd.path(f"{UNIT_FILE}.saved-2").read_text() == f"{by_hand}# another\n"
+    assert str(systemd.path("/usr/local/bin/device-agent").readlink()) == "/bin/true"
+
+
+def test_an_upgrade_is_refused_while_a_drop_in_starts_the_old_release(systemd, program):
+    systemd.add_unit(f"{UNIT}.d/mine.conf", f"[Service]\nExecStart=\nExecStart={program} run\n")
+    systemd.run(program, "install")
+    pid = main_pid(systemd)
+
+    refused = systemd.run(copy_program(systemd, "/opt/second"), "install", check=False)
+    assert refused.returncode == 1
+    assert "mine.conf has an ExecStart=" in refused.stderr
+    assert main_pid(systemd) == pid
+
+
+def test_a_mistyped_file_stops_uninstall_but_a_file_gone_bad_does_not(systemd, program):
+    systemd.run(program, "install")
+    assert systemd.run(program, "uninstall", "--config=/typo", check=False).returncode == 78
+    assert systemd.show(UNIT, "ActiveState") == "active"
+
+    systemd.write(CONFIG, "plugin: {}\n")
+    assert systemd.run(program, "uninstall", check=False).returncode == 78
+    assert systemd.show(UNIT, "LoadState") == "not-found"
+
+
 def test_uninstall_names_the_holders_also_when_the_agent_is_down(systemd, program):
     entries = [
         {"PodUID": uid, "ContainerName": "main", "ResourceName": name, "DeviceIDs": {"0": ["a"]}}
@@ -210,11 +249,11 @@ def test_uninstall_clears_the_node(api, systemd, program):
     # The sandbox has a network of its own, where the API server is out of reach.
     cut_off = systemd.run(program, "uninstall", check=False)
     assert cut_off.returncode == 1
-    assert "run `device-agent unpublish` later" in cut_off.stderr
+    assert "run `device-agent uninstall` again later" in cut_off.stderr
     assert systemd.show(UNIT, "LoadState") == "not-found"
 
-    systemd.run(program, "install")
     with contextlib.closing(Machine()) as here:
         inside = ("nsenter", f"--target={systemd.init_pid}", "--mount", "--pid")
         assert "condition DevicesHealthy" in here.run(*inside, program, "uninstall").stdout
+        assert here.run(*inside, program, "uninstall").stdout == "unchanged\n"
     assert not api.get("Node", api.node_name)["status"].get("conditions")
