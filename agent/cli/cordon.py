@@ -4,8 +4,9 @@ import argparse
 import sys
 from typing import Literal
 
+from agent.core.errors import AgentError
 from agent.service.locate import find_runtime_dir
-from agent.telemetry.control import Request, ask
+from agent.telemetry.control import NotRunningError, Request, ask
 from agent.telemetry.terminal import printable
 
 
@@ -26,6 +27,13 @@ def send(command: Literal["cordon", "uncordon"], arguments: argparse.Namespace) 
     runtime_dir, warning = find_runtime_dir(arguments.config)
     if warning:
         print(f"device-agent: {warning}", file=sys.stderr)
+    refused = False
     for device in arguments.devices:
-        print(printable(ask(runtime_dir, Request(command, printable(device))).message))
-    return 0
+        try:
+            print(printable(ask(runtime_dir, Request(command, printable(device))).message))
+        except NotRunningError:
+            raise
+        except AgentError as error:  # as with kubectl, a mistyped name does not spare the rest
+            print(f"device-agent: {printable(str(error))}", file=sys.stderr)
+            refused = True
+    return int(refused)

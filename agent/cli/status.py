@@ -16,7 +16,7 @@ from agent.service.locate import find_runtime_dir
 from agent.telemetry.control import fetch_status
 from agent.telemetry.status import Status
 from agent.telemetry.status_text import render_status
-from agent.telemetry.terminal import wants_colour
+from agent.telemetry.terminal import takes_escapes, wants_colour
 
 WATCH_SECONDS = 1
 
@@ -40,7 +40,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the screen is put back
     with contextlib.suppress(KeyboardInterrupt):
-        if sys.stdout.isatty() and arguments.output == "text":
+        if takes_escapes(sys.stdout) and arguments.output == "text":
             _redraw(runtime_dir, arguments)
         else:
             _print_changes(runtime_dir, arguments)

@@ -20,10 +20,11 @@ def find_runtime_dir(config_file: Path) -> tuple[Path, str]:
         return load_config(config_file).runtime_dir, ""
     except ConfigError:
         directory = _as_written(config_file) or Config().runtime_dir
-        if not config_file.exists() or _is_absent(directory / SOCKET_NAME):
+        if _is_absent(config_file) or _is_absent(directory / SOCKET_NAME):
             raise
     return directory, (
-        f"{config_file} is bad (`device-agent config` says why); asking the agent in {directory}"
+        f"{config_file} cannot be used (`device-agent config` says why); "
+        f"asking the agent in {directory}"
     )
 
 

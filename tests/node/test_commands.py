@@ -112,9 +112,10 @@ def test_a_file_gone_bad_still_leads_to_its_agent(agent):
     assert f"asking the agent in {agent.config['runtimeDir']}" in done.stderr
 
 
-def test_an_unknown_device_is_refused_with_the_known_ones(agent):
-    done = agent.cli("cordon", "GPU-\x1b[2J", check=False)
+def test_an_unknown_device_is_refused_with_the_known_ones_and_the_rest_are_cordoned(agent):
+    done = agent.cli("cordon", "GPU-\x1b[2J", "lvm", check=False)
     assert done.returncode == 1
+    assert status(agent)["cordons"] == ["lvm"]
     assert status(agent)["resources"][0]["devices"][0]["name"] in done.stderr
     assert "\x1b" not in done.stderr
 
@@ -135,9 +136,12 @@ def test_watch_prints_a_line_for_each_change_also_across_a_restart(agent, tmp_pa
     watching.terminate()
 
 
-@pytest.mark.parametrize(("env", "coloured"), [({}, True), ({"NO_COLOR": "1"}, False)])
+@pytest.mark.parametrize(
+    ("env", "coloured", "redrawn"),
+    [({}, True, True), ({"NO_COLOR": "1"}, False, True), ({"TERM": "dumb"}, False, False)],
+)
 def test_on_a_terminal_watch_has_colour_unless_told_and_leaves_the_screen_as_it_was(
-    agent, env, coloured
+    agent, env, coloured, redrawn
 ):
     ours, theirs = pty.openpty()
     screen = bytearray()
@@ -154,7 +158,7 @@ def test_on_a_terminal_watch_has_colour_unless_told_and_leaves_the_screen_as_it_
         finally:
             watching.terminate()
     assert watching.returncode == 0
-    assert shows(b"\x1b[?1049l")
+    assert shows(b"\x1b[?1049l") == redrawn
     assert (b"\x1b[32m" in screen) == coloured
     os.close(ours)
     os.close(theirs)
@@ -184,6 +188,9 @@ def test_the_control_socket_refuses_a_user_who_is_not_root(start_agent):
         (home / "run/control.sock").chmod(0o666)
         assert "only root may use the control socket" in cordon_as_nobody().stderr
         assert status(agent)["cordons"] == []
+
+        home.chmod(0o700)
+        assert "Traceback" not in cordon_as_nobody().stderr
         agent.stop()
 
 

@@ -63,7 +63,7 @@ def test_a_bad_file_fails_the_reload_and_spares_the_agent_and_its_commands(syste
     wait_until(lambda: f"{CONFIG}:" in systemd.journal())
     assert (systemd.show(UNIT, "ActiveState"), main_pid(systemd)) == ("active", pid)
     cordoned = systemd.run("device-agent", "cordon", "lvm")
-    assert "is bad" in cordoned.stderr
+    assert "cannot be used" in cordoned.stderr
     assert status(systemd)["cordons"] == ["lvm"]
 
 
@@ -146,3 +146,11 @@ def test_doctor_names_what_is_wrong_with_the_unit(systemd):
         "DevicePolicy=closed",
     ):
         assert cause in found
+
+
+def test_doctor_warns_of_a_configuration_that_a_group_may_write(systemd):
+    systemd.write(CONFIG, "", mode=0o664)
+    boot(systemd)
+    assert not any(CONFIG in each for each in complaints(systemd))
+    systemd.run("chgrp", "65534", CONFIG)
+    assert f"it runs as root, and other users may write {CONFIG}" in complaints(systemd)
