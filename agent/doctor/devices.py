@@ -43,6 +43,8 @@ def gpus(config: Config) -> Seen:
     found = [each for each in described if isinstance(each, Gpu)]
     findings += [each for each in described if isinstance(each, Finding)]
     findings += _judge_gpus(found, settings)
+    if len(found) == len(described):
+        findings += _unknown_to_driver(found, config)
     cuts = [cut for gpu in found if (cut := cut_gpu(gpu, settings)).ids]
     summary = f"{len(cuts)} of {len(found)} GPUs are served, as {sum(len(c.ids) for c in cuts)} IDs"
     devices = [Device(name=cut.gpu.uuid, resource=cut.resource) for cut in cuts]
@@ -75,6 +77,16 @@ def _without_driver(config: Config, cause: str) -> Finding:
             "install and load the driver until `nvidia-smi` works, or switch plugins.vgpu off",
         )
     return vgpu.ok("no NVIDIA GPU and no driver")
+
+
+def _unknown_to_driver(found: Sequence[Gpu], config: Config) -> Iterator[Finding]:
+    """A GPU that fails to start is not unhealthy to NVML, but simply not there."""
+    known = {gpu.pci_address for gpu in found}
+    if missing := [each for each in nvidia_gpus(config.host.sysfs) if each not in known]:
+        yield vgpu.warning(
+            f"the driver does not show the NVIDIA GPU at {', '.join(missing)}",
+            "look for NVRM in `dmesg`, then reset the GPU or reboot",
+        )
 
 
 def _judge_gpus(found: Sequence[Gpu], settings: VgpuSettings) -> Iterator[Finding]:

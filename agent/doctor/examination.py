@@ -11,7 +11,7 @@ from agent.config import Config, load_config
 from agent.core.errors import AgentError, ConfigError, describe
 from agent.core.threads import in_thread
 from agent.doctor import api, certificates, devices, kubelet, process, runtime, service
-from agent.doctor.findings import Check, Finding
+from agent.doctor.findings import Check, Finding, must_fix
 from agent.kubelet.endpoint import KUBELET_SOCKET
 
 T = TypeVar("T")
@@ -35,6 +35,7 @@ async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -
         return [_about_file(config_file), process.agent.problem(text)]
 
     status, about_agent = process.ask_agent(config)
+    running = status is not None or must_fix(about_agent)  # one that hangs keeps its ports
     kubelet_pid = kubelet.listener(config.kubelet.device_plugin_dir / KUBELET_SOCKET)
     server, gpus, pools, cards = await asyncio.gather(
         _bounded("api", api.look(config, collect_needs(config)), api.Seen),
@@ -42,12 +43,12 @@ async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -
         _bounded("lvm", devices.pools(config), devices.Seen),
         _bounded("fpga", in_thread(lambda: devices.cards(config), name="fpga"), devices.Seen),
     )
-    found = [*gpus.devices, *pools.devices, *cards.devices]
+    found = [*gpus.devices, *pools.devices, *cards.devices, *process.listed_devices(status)]
     findings = [
         _about_file(config_file),
         *await _blocking("service", lambda: service.check(config_file, kubelet_pid)),
         *about_agent,
-        *await _blocking("agent", lambda: process.check_host(config, running=status is not None)),
+        *await _blocking("agent", lambda: process.check_host(config, running=running)),
         *await _bounded("kubelet", kubelet.check(config, server.kubelet_version), list),
         *await _blocking("rivals", lambda: kubelet.check_rivals(config, found)),
         *gpus.findings,
@@ -78,4 +79,6 @@ async def _bounded(name: str, work: Awaitable[T], instead: Callable[[list[Findin
         text = f"no answer within {DEADLINE_SECONDS} s; look in `dmesg` for a device that hangs"
     except (AgentError, OSError) as error:
         text = describe(error)
+    except Exception as error:  # our own fault, and none of the host
+        return instead([Check(name).warning(f"not checked: {describe(error)}", "report this bug")])
     return instead([Check(name).problem(text)])

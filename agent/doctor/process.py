@@ -8,6 +8,7 @@ from pathlib import Path
 
 from agent import __version__
 from agent.config import Config
+from agent.core.devices import Device
 from agent.core.errors import AgentError
 from agent.core.settings import Address
 from agent.doctor.findings import Check, Finding
@@ -32,6 +33,12 @@ def ask_agent(config: Config) -> tuple[Status | None, list[Finding]]:
     return status, [agent.ok(f"release {status.version} is running, as process {status.pid}")]
 
 
+def listed_devices(status: Status | None) -> list[Device]:
+    """A running agent also lists devices that are gone or hidden, while pods hold them."""
+    resources = status.resources if status else ()
+    return [Device(name=d.name, resource=each.name) for each in resources for d in each.devices]
+
+
 def check_host(config: Config, *, running: bool) -> Iterator[Finding]:
     for key, directory in (("stateDir", config.state_dir), ("runtimeDir", config.runtime_dir)):
         if obstacle := unwritable(directory):
@@ -40,7 +47,8 @@ def check_host(config: Config, *, running: bool) -> Iterator[Finding]:
         return  # the ports are then its own, and it says if it could not have them
     addresses = {"http.listen": config.http.listen}
     controllers = config.controllers
-    if controllers.webhook_server.cert_file:
+    has_webhooks = controllers.operator.enabled or controllers.fpga_webhook.enabled
+    if has_webhooks and controllers.webhook_server.cert_file:
         addresses["controllers.webhookServer.listen"] = controllers.webhook_server.listen
     for key, address in addresses.items():
         yield from _port(key, address)

@@ -29,7 +29,7 @@ def check(config: Config, gpus: Seen, cards: Seen, version: str) -> Iterator[Fin
         return
     found = find_runtime(config.host.proc, version)
     if strategy in ("envvar", "volume-mounts"):
-        yield from _nvidia(found)
+        yield from _nvidia(found, config.host.dev)
     if strategy == "volume-mounts" and read_toml(TOOLKIT_SETTINGS).get(_AS_MOUNTS) is not True:
         yield runtime.problem(
             "NVIDIA's runtime ignores GPUs that are named by mounts",
@@ -51,7 +51,7 @@ def check_cgroups(config: Config) -> Iterator[Finding]:
         yield Check("cgroups").ok(f"kubelet's pods are found: {layout}")
 
 
-def _nvidia(found: Runtime | None) -> Iterator[Finding]:
+def _nvidia(found: Runtime | None, dev: Path) -> Iterator[Finding]:
     if found is None:
         if not shutil.which("nvidia-container-runtime"):
             text = "neither containerd nor CRI-O runs, and there is no nvidia-container-runtime"
@@ -61,9 +61,15 @@ def _nvidia(found: Runtime | None) -> Iterator[Finding]:
         f"install NVIDIA's container toolkit, run `nvidia-ctk runtime configure "
         f"--runtime={found.name} --set-as-default`, and restart {found.name}"
     )
-    if not found.nvidia_handlers:
-        text = f"{found.settings} has no NVIDIA runtime, so containers would start without GPUs"
-        yield runtime.problem(text, remedy)
+    if found.nvidia_hook:
+        yield runtime.ok(f"{found.name} runs NVIDIA's hook, {found.nvidia_hook}")
+    elif not found.nvidia_handlers:
+        # Where the driver's nodes are elsewhere, as with a driver in a container, GPUs may reach
+        # containers by ways that these settings do not show.
+        sure = (dev / "nvidiactl").is_char_device()
+        make, verb = (runtime.problem, "would") if sure else (runtime.warning, "may")
+        text = f"{found.settings} has no NVIDIA runtime, so containers {verb} start without GPUs"
+        yield make(text, remedy)
     elif found.default_handler not in found.nvidia_handlers:
         yield runtime.warning(
             f"NVIDIA's runtime is not the default in {found.settings}",

@@ -6,6 +6,7 @@ own. Its program is never run: a name in /proc proves nothing.
 
 import contextlib
 import glob
+import os
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +19,7 @@ from agent.core.errors import AgentError
 
 DEFAULT_SETTINGS = {"containerd": "/etc/containerd/config.toml", "crio": "/etc/crio/crio.conf"}
 DEFAULT_CDI_DIRS = ("/etc/cdi", "/var/run/cdi")
+DEFAULT_HOOK_DIRS = ("/usr/share/containers/oci/hooks.d",)
 # The names of containerd's CRI plugin in versions 1, 2 and 3 of its file.
 _CRI_PLUGINS = ("cri", "io.containerd.grpc.v1.cri", "io.containerd.cri.v1.runtime")
 
@@ -28,6 +30,8 @@ class Runtime(Struct, frozen=True, kw_only=True):
     name: str
     settings: Path
     nvidia_handlers: tuple[str, ...]
+    nvidia_hook: Path | None = None
+    """With CRI-O, a hook can do the work of NVIDIA's runtime."""
     default_handler: str
     cdi: bool | None
     """None if it depends on a version that is not known."""
@@ -58,10 +62,16 @@ def _running(proc: Path) -> Iterator[tuple[str, Path]]:
     for process in sorted(proc.glob("[0-9]*")):
         with contextlib.suppress(OSError):
             command = (process / "cmdline").read_text(errors="replace")
-            name = Path(command.partition("\0")[0]).name
+            name = Path(command.partition("\0")[0].strip()).name
             if name in DEFAULT_SETTINGS and not _is_in_container(process):
                 named = re.search(r"\0(?:-c|--config)[=\0]([^\0]+)", command)
-                yield name, Path(named[1] if named else DEFAULT_SETTINGS[name])
+                yield name, Path(named[1] if named else _k3s(process) or DEFAULT_SETTINGS[name])
+
+
+def _k3s(process: Path) -> str:
+    """k3s blanks its containerd's arguments, but keeps program and settings under one root."""
+    found = re.match(r"(.*)/data/[0-9a-f]+/bin/", os.path.realpath(process / "exe"))
+    return f"{found[1]}/agent/etc/containerd/config.toml" if found else ""
 
 
 def _is_in_container(process: Path) -> bool:
@@ -93,8 +103,10 @@ def _containerd(settings: Path, version: str) -> Runtime | None:
 def _crio(settings: Path) -> Runtime:
     files = [settings, *sorted(filter(Path.is_file, settings.parent.glob("crio.conf.d/*")))]
     table = _merged(map(read_toml, files)).get("crio", {}).get("runtime", {})
+    hook_dirs = map(Path, table.get("hooks_dir", DEFAULT_HOOK_DIRS))
     return Runtime(
         name="crio",
+        nvidia_hook=next((file for each in hook_dirs for file in each.glob("*nvidia*.json")), None),
         settings=settings,
         nvidia_handlers=_nvidia_handlers(table.get("runtimes", {})),
         default_handler=table.get("default_runtime", ""),

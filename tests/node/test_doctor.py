@@ -3,12 +3,13 @@
 import json
 import socket
 import sys
+import threading
 
 import pytest
 
 from tests.support.cluster.node import CHECKPOINT, KUBELET_KUBECONFIG
 from tests.support.hardware import GPU, Hardware
-from tests.support.nvml import write_limit_library
+from tests.support.nvml import StandInNvml, write_limit_library
 from tests.support.wait import wait_until
 
 PLUGINS = "/var/lib/kubelet/device-plugins"
@@ -113,6 +114,10 @@ def test_mistakes_in_the_configuration_are_named(patient):
 
 def test_faults_of_the_host_are_named(cluster, patient):
     (patient.directory / "cdi/nvidia.json").unlink()
+    gpu = patient.hardware.fpgas.sysfs / "bus/pci/devices/0000:e1:00.0"
+    gpu.mkdir(parents=True, exist_ok=True)
+    (gpu / "vendor").write_text("0x10de\n")
+    (gpu / "class").write_text("0x030200\n")
     cluster.path(CHECKPOINT).write_text("{")
     for name in ("nvidia-gpu.sock", "harmless.sock"):
         log = patient.directory / "rival.log"
@@ -123,6 +128,7 @@ def test_faults_of_the_host_are_named(cluster, patient):
         assert_names(
             patient.examine(),
             "no CDI spec of kind nvidia.com/gpu",
+            "the driver does not show the NVIDIA GPU at 0000:e1:00.0",
             "kubelet_internal_checkpoint is corrupt",
             "another plugin serves nvidia.com/gpu, on nvidia-gpu.sock",
             f"port {port} is already in use",
@@ -131,15 +137,11 @@ def test_faults_of_the_host_are_named(cluster, patient):
     cluster.kill("kubelet")
     cluster.path(KUBELET_KUBECONFIG).unlink()
     patient.hardware.gpus.unload_driver()
-    gpu = patient.hardware.fpgas.sysfs / "bus/pci/devices/0000:1a:00.0"
-    gpu.mkdir(parents=True, exist_ok=True)
-    (gpu / "vendor").write_text("0x10de\n")
-    (gpu / "class").write_text("0x030200\n")
     assert_names(
         patient.examine(),
         f"nothing listens on {PLUGINS}/kubelet.sock",
         "warning api: no kubeconfig",
-        "NVIDIA GPU at 0000:1a:00.0, but no working driver",
+        "NVIDIA GPU at 0000:e1:00.0, but no working driver",
     )
 
 
@@ -167,3 +169,28 @@ def test_each_missing_verb_is_named_until_the_manifests_are_applied(cluster, pat
 
     cluster.kill("apiserver")
     assert_names(patient.examine(), "devices are served meanwhile")
+
+
+def test_an_agent_that_hangs_is_not_blamed_for_holding_its_own_port(start_agent):
+    agent = start_agent()
+    agent.wait_metric("device_agent_build_info", 1)
+    control = agent.config["runtimeDir"] / "control.sock"
+    with socket.create_server(str(control.with_name("mute.sock")), family=socket.AF_UNIX) as mute:
+        control.with_name("mute.sock").replace(control)
+        threading.Thread(target=lambda: mute.accept()[0].close(), daemon=True).start()
+        said = agent.cli("doctor", check=False).stdout
+    assert "no usable answer" in said
+    assert "already in use" not in said
+
+
+def test_a_held_gpu_that_is_gone_makes_no_rival_of_another_plugin(make_agent, tmp_path):
+    agent = make_agent(env=StandInNvml(tmp_path / "nvml", 1).env)
+    gone = ["GPU-dddddddd-0000-4000-8000-000000000000"]
+    entry = {"PodUID": "u", "ContainerName": "main", "ResourceName": GPU, "DeviceIDs": gone}
+    data = {"PodDeviceEntries": [entry], "RegisteredDevices": {GPU: gone}}
+    plugins = agent.config["kubelet"]["devicePluginDir"]
+    plugins.mkdir()
+    (plugins / "kubelet_internal_checkpoint").write_text(json.dumps({"Data": data}))
+    agent.start()
+    with socket.create_server(str(plugins / "rdma.sock"), family=socket.AF_UNIX):
+        assert "no other plugin serves" in agent.cli("doctor", check=False).stdout

@@ -5,12 +5,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from agent.config import Config
+from agent.cli.manifests import collect_needs
+from agent.config import Config, load_config
 from agent.core.devices import Device
 from agent.doctor.certificates import judge_expiry
+from agent.doctor.examination import examine
 from agent.doctor.findings import Check, must_fix, render_findings
 from agent.doctor.kubelet import check_rivals, judge_version
+from agent.doctor.process import check_host
 from agent.kubelet.settings import KubeletSettings
+from agent.service import systemctl
 
 DEVICES = [
     Device(name="GPU-a", resource="nvidia.com/gpu"),
@@ -68,3 +72,33 @@ def test_a_finding_shows_its_remedy_and_only_a_problem_must_be_fixed():
     ]
     assert not must_fix(findings)
     assert must_fix([*findings, Check("api").problem("broken")])
+
+
+async def test_a_check_that_crashes_spares_the_rest(tmp_path, monkeypatch):
+    monkeypatch.setattr(systemctl, "properties", lambda: {"LoadState": "loaded"})
+    (tmp_path / "config.yaml").write_text("plugin: {}\n")
+    findings = await examine(tmp_path / "config.yaml", collect_needs)
+    assert [(each.check, each.level) for each in findings] == [
+        ("configuration", "problem"),
+        ("service", "warning"),
+    ]
+
+
+def test_the_webhook_port_matters_only_with_a_controller_that_uses_it(tmp_path):
+    def problems(enabled):
+        server = {
+            "listen": f"127.0.0.1:{taken.getsockname()[1]}",
+            "certFile": "/a",
+            "keyFile": "/b",
+        }
+        config = {
+            "stateDir": str(tmp_path),
+            "runtimeDir": str(tmp_path),
+            "http": {"listen": "127.0.0.1:0"},
+            "controllers": {"webhookServer": server, "operator": {"enabled": enabled}},
+        }
+        (tmp_path / "config.yaml").write_text(json.dumps(config))
+        return len(list(check_host(load_config(tmp_path / "config.yaml"), running=False)))
+
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert (problems(enabled=False), problems(enabled=True)) == (0, 1)

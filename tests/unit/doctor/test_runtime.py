@@ -17,6 +17,11 @@ DEFAULT = "default_runtime_name = 'nvidia'\n"
 SOME, NONE = Seen([], [Device(name="a", resource="a/b")]), Seen([])
 
 
+def levels_for_gpus(root):
+    config = Config(host=HostSettings(proc=root / "proc", dev=root))
+    return [each.level for each in runtime.check(config, SOME, NONE, "")]
+
+
 @pytest.fixture
 def run(tmp_path):
     """Put a process into the `proc` of tmp_path."""
@@ -49,8 +54,27 @@ def run(tmp_path):
 )
 def test_envvar_needs_nvidias_runtime(run, tmp_path, program, settings, level):
     run(settings, program)
-    config = Config(host=HostSettings(proc=tmp_path / "proc"))
-    assert [each.level for each in runtime.check(config, SOME, NONE, "")] == [level]
+    (tmp_path / "nvidiactl").symlink_to("/dev/null")
+    assert levels_for_gpus(tmp_path) == [level]
+
+
+def test_without_the_drivers_nodes_a_missing_runtime_is_only_a_doubt(run, tmp_path):
+    run("")
+    assert levels_for_gpus(tmp_path) == ["warning"]
+
+
+def test_a_hook_of_cri_o_does_in_place_of_the_runtime(run, tmp_path):
+    run(f"[crio.runtime]\nhooks_dir = ['{tmp_path}']\n", "crio")
+    (tmp_path / "oci-nvidia-hook.json").touch()
+    assert levels_for_gpus(tmp_path) == ["ok"]
+
+
+def test_the_settings_of_k3s_are_found_though_it_blanks_the_arguments(run, tmp_path):
+    run("")
+    (tmp_path / "proc/1/cmdline").write_text("containerd \0\0\0")
+    (tmp_path / "proc/1/exe").symlink_to(tmp_path / "k3s/data/0f1a/bin/k3s")
+    found = find_runtime(tmp_path / "proc", "")
+    assert found.settings == tmp_path / "k3s/agent/etc/containerd/config.toml"
 
 
 @pytest.mark.parametrize(
