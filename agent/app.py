@@ -6,7 +6,6 @@ or started that has to do with HTTP or the API server, which may be waiting for 
 
 import asyncio
 import contextlib
-import importlib
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
@@ -23,7 +22,7 @@ from agent.core.lock import NodeLock
 from agent.core.offering import FIRST_INVENTORY_SECONDS, Offering, PluginRunner, Roster
 from agent.core.parts import Parts
 from agent.core.plugin import Plugin, PluginSettings
-from agent.core.threads import in_thread
+from agent.core.threads import import_aside, in_thread
 from agent.core.topics import Bus
 from agent.kubelet.host import PluginHost
 from agent.plugins.fpga.plugin import FpgaPlugin
@@ -162,14 +161,14 @@ class App:
     async def _serve_the_rest(self, config: Config, allocations: Allocations) -> None:
         if self._host and self.bus.holdings.value and not self.ready.is_set():
             await _at_most(KUBELET_START_SECONDS, self._host.all_registered())
-        await _import_aside("agent.telemetry.http")
+        await import_aside("agent.telemetry.http")
         from agent.telemetry.http import HttpServer
 
         await self.parts.keep("http", HttpServer, config.http, self.overview, self.metrics)
         if self._offline:
             return
 
-        await _import_aside("agent.cluster.session")
+        await import_aside("agent.cluster.session")
         from agent.cluster.session import Cluster
         from agent.controllers.allocations.pods import PodFeed
         from agent.controllers.node_annotations import NodeAnnotations
@@ -233,8 +232,3 @@ async def _at_most(seconds: float, step: Awaitable[object]) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
             await step
-
-
-async def _import_aside(module: str) -> None:
-    """Import on a thread. On the loop, aiohttp alone would keep kubelet waiting for 0.1 s."""
-    await in_thread(lambda: importlib.import_module(module), name="import")

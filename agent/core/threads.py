@@ -52,7 +52,11 @@ class Lane:
         """Raise TimeoutError if this call, with its wait for an earlier one, takes too long."""
         async with asyncio.timeout(deadline):
             await self._free.acquire()
-            running = in_thread(call, name=self._name)
+            try:
+                running = in_thread(call, name=self._name)
+            except RuntimeError:  # the system has no thread to give
+                self._free.release()
+                raise
             running.add_done_callback(self._release)
             return await asyncio.shield(running)
 

@@ -51,17 +51,26 @@ class Checkpoint:
     def __init__(self, directory: Path) -> None:
         self.path = directory / FILE_NAME
         self._answers: dict[str, Answer] = {}  # of the last read; decoding them is the slow part
+        self._reading: asyncio.Task[bytes | None] | None = None
 
     async def read(self) -> list[Holding] | None:
         """Return the entries in a fixed order, or None if there is no file."""
+        # aiofiles cannot abandon a read. One that hangs is waited for again, and not repeated.
+        if self._reading is None or self._reading.done():
+            self._reading = asyncio.create_task(self._content())
+        if not (await asyncio.wait([self._reading], timeout=READ_SECONDS))[0]:
+            raise CheckpointError(f"cannot read {self.path}: no answer within {READ_SECONDS} s")
+        content = self._reading.result()
+        return None if content is None else await asyncio.to_thread(self.parse, content)
+
+    async def _content(self) -> bytes | None:
         try:
-            async with asyncio.timeout(READ_SECONDS), aiofiles.open(self.path, "rb") as file:
-                content = await file.read(MAX_BYTES)
+            async with aiofiles.open(self.path, "rb") as file:
+                return await file.read(MAX_BYTES)
         except (FileNotFoundError, NotADirectoryError):
             return None
         except OSError as error:
-            raise CheckpointError(f"cannot read {self.path}: {error or 'timeout'}") from error
-        return await asyncio.to_thread(self.parse, content)
+            raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from error
 
     def parse(self, content: bytes) -> list[Holding]:
         try:

@@ -36,7 +36,7 @@ class ServingCertificate:
             return await self._lane.call(self._load, deadline=READ_SECONDS)
         except OSError as error:
             raise CertificateError(
-                f"cannot load {self._cert_file} with {self._key_file}: {error or 'timeout'}"
+                f"cannot load {self._cert_file} with {self._key_file}: {str(error) or 'timeout'}"
             ) from error
 
     def _load(self) -> ssl.SSLContext:

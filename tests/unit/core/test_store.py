@@ -52,3 +52,15 @@ async def test_a_hung_call_blocks_neither_the_loop_nor_more_than_one_thread():
     release.set()
     assert await lane.call(lambda: "again", deadline=5) == "again"
     await eventually(lambda: all(thread.name != "hung" for thread in threading.enumerate()))
+
+
+async def test_a_lane_works_again_after_the_system_had_no_thread_for_it(monkeypatch):
+    def refuse(_thread):
+        raise RuntimeError("can't start new thread")
+
+    lane = Lane("scarce")
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(RuntimeError):
+            await lane.call(int, deadline=5)
+    assert await lane.call(int, deadline=5) == 0

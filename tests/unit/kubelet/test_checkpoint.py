@@ -1,5 +1,6 @@
 import base64
 import json
+import os
 
 import pytest
 
@@ -54,3 +55,16 @@ async def test_no_file_and_no_entries_are_told_apart(tmp_path):
     assert await checkpoint.read() is None
     checkpoint.path.write_text('{"Data": {"PodDeviceEntries": null}, "Checksum": 0}')
     assert await checkpoint.read() == []
+
+
+async def test_a_read_that_hangs_is_reported(tmp_path, monkeypatch):
+    monkeypatch.setattr("agent.kubelet.checkpoint.READ_SECONDS", 0.01)
+    checkpoint = Checkpoint(tmp_path)
+    os.mkfifo(checkpoint.path)
+    writer = os.open(checkpoint.path, os.O_RDWR)
+    try:
+        with pytest.raises(CheckpointError, match="no answer within"):
+            await checkpoint.read()
+    finally:
+        checkpoint.path.unlink()
+        os.close(writer)
