@@ -43,6 +43,9 @@ def explain_failure(error: Exception) -> str:
 async def call(socket: Path, method: str, request: bytes) -> bytes:
     """Make one unary call on a connection of its own. The caller sets the deadline."""
     async with Channel(path=str(socket), codec=BytesCodec()) as channel:
+        # grpclib would raise AttributeError for a connection that was lost as it was being made.
+        if (await channel.__connect__()).connection.is_closing():
+            raise ConnectionResetError("kubelet closed the connection")
         return await UnaryUnaryMethod(channel, method, bytes, bytes)(request)
 
 

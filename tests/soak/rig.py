@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.soak import checks, evidence
 from tests.soak.workload import Workload
-from tests.support.agent import COMMAND, Agent
+from tests.support.agent import Agent
 from tests.support.cluster.node import CHECKPOINT, PLUGIN_DIR
 from tests.support.hardware import DISK, FPGA, Hardware
 from tests.support.needs import ROOT, find_program, tool_path
@@ -62,7 +62,6 @@ class Rig:
             self.directory,
             self.hardware.config,
             self.hardware.env | env,
-            command=("nice", "--adjustment=-10", COMMAND),  # as in the unit
         )
         vgpu = {
             "limitLibrary": write_limit_library(self.directory / "libvgpu.so"),  # uses stateDir

@@ -1,13 +1,14 @@
 """Kubelet's calls, good and bad."""
 
 import asyncio
+import socket
 
 import pytest
 from grpclib import GRPCError, Status
 from grpclib.client import Channel, UnaryUnaryMethod
 
 from agent.core.topics import Cordons
-from agent.kubelet import service
+from agent.kubelet import service, sockets
 from agent.kubelet.api import v1beta1 as api
 from agent.kubelet.codec import BytesCodec
 from tests.support.toy import TOYS, ToyPlugin, toy
@@ -81,3 +82,15 @@ async def test_a_hung_plugin_does_not_block_admission_for_ever(node, monkeypatch
     node.plugin.allocate = lambda *_: asyncio.Event().wait()
     with pytest.raises(GRPCError, match="toy did not answer"):
         await node.kubelet.admit("pod", {TOYS: 1})
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_kubelet_that_dies_as_we_dial_is_an_ordinary_failure(short_path, turns):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(short_path / "kubelet.sock"))
+        listener.listen()
+        calling = asyncio.create_task(sockets.call(short_path / "kubelet.sock", "/a/b", b""))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+    with pytest.raises(sockets.CALL_FAILURES):
+        await calling
