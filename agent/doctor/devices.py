@@ -16,7 +16,7 @@ from agent.plugins.vgpu.hardware import Gpu, NvmlError, Session
 from agent.plugins.vgpu.host import library_problem, library_warning
 from agent.plugins.vgpu.nvml import SystemNvml
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.plugins.vgpu.slicing import cut_gpu, idle_overrides
+from agent.plugins.vgpu.slicing import HIDDEN, cut_gpu, idle_overrides
 from agent.service.hardware import nvidia_gpus
 
 vgpu, lvm, fpga = Check("vgpu"), Check("lvm"), Check("fpga")
@@ -92,7 +92,7 @@ def _unknown_to_driver(found: Sequence[Gpu], config: Config) -> Iterator[Finding
 def _judge_gpus(found: Sequence[Gpu], settings: VgpuSettings) -> Iterator[Finding]:
     for gpu in found:
         left_out = cut_gpu(gpu, settings).left_out
-        if left_out and not left_out.startswith("hidden"):
+        if left_out and left_out != HIDDEN:
             # MIG is somebody's choice, and slices of no memory are nobody's.
             make = vgpu.warning if gpu.mig else vgpu.problem
             yield make(f"{gpu.uuid} is left out: {left_out}")

@@ -83,7 +83,7 @@ def _device(device: DeviceStatus, width: int, every_holder: bool) -> Iterator[Li
         f"  {device.held}/{device.capacity} held  ",
         (about, "faint"),
     ]
-    if device.reason:
+    if device.reason not in ("", word):
         yield ["    ", (device.reason, "" if device.health == "healthy" else style)]
     holders = sorted(device.holders, key=lambda holder: (-holder.count, name_holder(holder)))
     shown = holders if every_holder else holders[:HOLDERS_SHOWN]

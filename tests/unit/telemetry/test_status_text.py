@@ -101,3 +101,8 @@ def test_no_text_reaches_the_terminal_as_a_command(odd, colour):
 def test_colour_changes_no_text():
     coloured = render_status(STATUS, colour=True)
     assert re.sub(r"\x1b\[\d+m", "", coloured) == render_status(STATUS) != coloured
+
+
+def test_a_cordon_is_not_given_as_its_own_reason():
+    status = with_device(health="draining", cordoned=True, reason="cordoned")
+    assert render_status(status).count("cordoned") == 1
