@@ -6,6 +6,7 @@ its own, `add_arguments(parser)`. Only the chosen one is imported, to keep each 
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -35,6 +36,8 @@ EXIT_INTERRUPTED = 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a name that the locale cannot write
     words = sys.argv[1:] if argv is None else argv
     arguments = _build_parser(words[0] if words else "").parse_args(_with_list_joined(words))
     try:

@@ -48,6 +48,9 @@ class CordonBook:
         for plugin, inventory in self._bus.inventories.value.items():
             if plugin in old.names - names and _lasting_names(word, inventory):
                 return f"{word} uncordoned, but all of {plugin} is still cordoned"
+            own = {name for device in inventory.devices for name in device.names} & old.names
+            if plugin == word and own:
+                return f"{word} uncordoned, but not {', '.join(sorted(own))}: name them too"
         return f"{word} uncordoned"
 
     def _resolve(self, word: str) -> set[str]:

@@ -78,3 +78,10 @@ async def test_sightings_of_another_boot_count_for_nothing(tmp_path):
     sightings = Sightings(tmp_path, 300)
     await sightings.load()
     assert sightings.is_awaited("a", looked=True)
+
+
+async def test_uncordoning_a_plugin_names_the_devices_that_stay_cordoned(tmp_path):
+    book, _ = await open_book(tmp_path)
+    await book.cordon("a")
+    await book.cordon("toy")
+    assert "but not a" in await book.uncordon("toy")
