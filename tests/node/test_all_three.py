@@ -67,11 +67,16 @@ def test_a_pod_gets_all_three_and_gives_them_back(cluster, hardware, serve, cred
     expected = None if credentials == "none" else 1
     agent.wait_metric("device_agent_informer_synced", expected, resource="pods")
 
+    def wait_freed(next_pod):
+        if credentials == "none" and cluster.minor_version() < 34:
+            cluster.run_pod(next_pod)  # such a kubelet keeps the entry of the pod it admitted last
+        agent.wait_metric(HELD, None)
+
     pod.delete()
-    agent.wait_metric(HELD, None)
+    wait_freed("second")
     job = cluster.create_pod("job", hardware.offered, "true", restartPolicy="Never")
     job.wait_phase("Succeeded")
-    agent.wait_metric(HELD, None)
+    wait_freed("fourth")
 
 
 def test_the_pod_survives_restarts_and_an_outage(cluster, hardware, serve):

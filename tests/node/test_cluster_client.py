@@ -14,7 +14,7 @@ from agent.cluster.client import connect
 from agent.cluster.errors import ConflictError, ForbiddenError
 from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, SELF_REVIEWS, Kind
 from agent.cluster.manifests import crd
-from agent.cluster.records import Meta, Node, Pod, Record
+from agent.cluster.records import Meta, Node, Record
 from agent.cluster.session import Cluster
 from agent.telemetry.metrics import Metrics
 from tests.support.cluster.control_plane import certificate_user
@@ -55,13 +55,13 @@ async def test_kubelets_credentials_serve_its_own_node_and_no_more(api):
         session(api.node_kubeconfig()) as cluster,
         cluster.own_pods() as pods,
         cluster.own_node() as nodes,
-        cluster.informer(PODS, Pod) as all_pods,
+        cluster.informer(CONFIG_MAPS, Named) as config_maps,
     ):
-        await asyncio.gather(pods.wait(), nodes.wait(), all_pods.wait(State.FORBIDDEN))
+        await asyncio.gather(pods.wait(), nodes.wait(), config_maps.wait(State.FORBIDDEN))
         (pod,) = pods.records.values()
         assert (pod.metadata.name, pod.status.qos_class) == ("mine", "Burstable")
         assert pod.spec.containers[0].resources.requests == {"cpu": "500m"}
-        assert all_pods.problem.startswith("list pods: ")
+        assert config_maps.problem.startswith("list configmaps: ")
 
         capacity = {"status": {"capacity": {"example.com/x": "2"}}}
         await cluster.client.patch(NODES, "node-1", capacity, subresource="status")
@@ -69,7 +69,8 @@ async def test_kubelets_credentials_serve_its_own_node_and_no_more(api):
         with pytest.raises(ForbiddenError, match="get configmaps"):
             await cluster.client.get(CONFIG_MAPS, "shared", namespace="default")
         assert await cluster.client.allowed("patch", NODES, name="node-1")
-        assert not await cluster.client.allowed("list", NODES)
+        for kind in (NODES, PODS):  # from 1.32 on, a kubelet may list only its own
+            assert await cluster.client.allowed("list", kind) == (api.minor_version() < 32)
 
         for _ in range(2):
             cluster.recorder.record(NODES, nodes.records["node-1"].metadata, "Warning", "R", "m")

@@ -21,6 +21,8 @@ log = structlog.get_logger()
 MISSING_FILE_SECONDS = 3
 # PodResources cannot be watched. With the API server's word on pods, it is only a cross-check.
 READMISSION_POLL_SECONDS, POLL_SECONDS, CROSS_CHECK_SECONDS = 1, 3, 60
+# How long we press kubelet to drop an ended pod. An old one keeps the pod that it admitted last.
+FLUSH_SECONDS = 15
 # A pod's containers are admitted one by one, and each rewrites the checkpoint.
 BURST_SECONDS = 0.1
 # A kubelet that starts during an API outage takes its pods back only when that ends.
@@ -42,6 +44,7 @@ class Allocations:
         self._pod_resources = PodResources(pod_resources_socket)
         self._listing_wanted = subscribe(bus.kubelet)
         self._pods_in_sync = False
+        self._changed_at = 0.0
         self._readmitted: KubeletStart | None = None
         self._problems = {"checkpoint": "", "podResources": ""}
         self._read_errors = metrics.counter(
@@ -81,6 +84,7 @@ class Allocations:
         before = self._bus.holdings.value
         self._bus.holdings.publish(self._ledger.holdings())
         if self._bus.holdings.value is not before:
+            self._changed_at = time.monotonic()
             self._listing_wanted.set()
             self.pods_wanted.set()
 
@@ -145,7 +149,8 @@ class Allocations:
     def _seconds_to_next_listing(self) -> float:
         if self._bus.readmitting.value:
             return READMISSION_POLL_SECONDS
-        calm = self._pods_in_sync and not self._ledger.ended()
+        flushing = self._ledger.ended() and time.monotonic() < self._changed_at + FLUSH_SECONDS
+        calm = self._pods_in_sync and not flushing
         return CROSS_CHECK_SECONDS if calm else POLL_SECONDS
 
     async def _read_pod_resources(self) -> PodListing | None:

@@ -106,6 +106,9 @@ class ControlPlane(Api):
     def log_file(self, name):
         return self.directory / f"{name}.log"
 
+    def minor_version(self):
+        return int(self.request("GET", "/version").json()["minor"])
+
     def kubectl(self, *arguments, kubeconfig=None, **options):
         """Run kubectl; ``options`` are those of ``Machine.run``."""
         return self.machine.run(
