@@ -12,7 +12,7 @@ from tests.soak import checks, evidence
 from tests.soak.workload import Workload
 from tests.support.agent import Agent
 from tests.support.cluster.node import CHECKPOINT, PLUGIN_DIR
-from tests.support.hardware import DISK, FPGA, Hardware
+from tests.support.hardware import DISK, FPGA, GPU, Hardware
 from tests.support.needs import ROOT, find_program, tool_path
 from tests.support.nvml import write_limit_library
 from tests.support.wait import wait_until
@@ -156,6 +156,11 @@ class Rig:
         seconds = self.wait_list(*acceptable, written_after=opened) - opened
         without_cpu = evidence.seconds_without_cpu(self.agent.pid) - waited_before
         self.recoveries.append(Recovery(seconds, RESTART_LIMIT, without_cpu))
+
+    def wait_node_counts(self):
+        gpus = SPLIT * len(self.hardware.gpus.uuids)
+        for resource, count in {GPU: gpus, DISK: self.expected()[DISK], FPGA: CARDS}.items():
+            self.cluster.wait_allocatable(resource, count, timeout=PATIENCE)
 
     def wait_first_pods_judged(self):
         """Wait until a new kubelet has taken in the pods that were there when it started."""

@@ -61,6 +61,8 @@ class Soak:
     def _check(self, outcome):
         # Among its first pods, kubelet still counts the devices of ended ones as taken.
         self._rig.wait_first_pods_judged()
+        # It also admits by the Node's counts, which it raises only at its next status update.
+        self._rig.wait_node_counts()
         # Kubelet takes pods in order: when a new one runs, it has judged all the others.
         self._wait_for_pods(outcome, witness=self._rig.workload.arrive())
         self._wait_for_calm(outcome)
