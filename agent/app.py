@@ -129,7 +129,13 @@ class App:
         await keep("heartbeat", Heartbeat, self._systemd, self.overview.summary, metrics)
         cordons = await keep("cordons", CordonBook, config.state_dir, bus)
         allocations = await keep(
-            "allocations", Allocations, directory, kubelet.pod_resources_socket, bus, metrics
+            "allocations",
+            Allocations,
+            directory,
+            kubelet.pod_resources_socket,
+            config.state_dir,
+            bus,
+            metrics,
         )
         offering = await keep(
             "offers", Offering, config.runtime_dir, kubelet.hardware_grace, self._roster, bus

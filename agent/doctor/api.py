@@ -60,15 +60,16 @@ async def _ask(
     client: Client, config: Config, needs: Needs, found: credentials.Credentials
 ) -> Seen:
     node = await identity.node_name(config.node_name, client)
+    kubelet_node = await identity.kubelet_node(client)
     findings = []
     info: Json = {}
     try:
         with contextlib.suppress(ForbiddenError):  # the check of each verb says so
             info = (await client.get(NODES, node)).get("status", {}).get("nodeInfo", {})
     except NotFoundError:
-        findings.append(api.problem(f"there is no Node named {node!r}; correct nodeName"))
+        if kubelet_node in (None, node):  # or the next finding says it better
+            findings.append(api.problem(f"there is no Node named {node!r}; correct nodeName"))
 
-    kubelet_node = await identity.kubelet_node(client)
     if kubelet_node not in (None, node):
         text = f"{found.source} is for Node {kubelet_node!r}, and nodeName is {node!r}"
         findings.append(api.problem(text, "take nodeName out of the configuration"))

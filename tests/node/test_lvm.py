@@ -86,8 +86,7 @@ def test_a_new_unit_waits_for_its_holder_even_across_a_restart(cluster, agent):
     pod.wait_running(restarts=1)
     assert "held as units of 1Gi" in agent.cli("status").stdout
     pod.delete()
-    cluster.wait_allocatable(SSD, 8)
-    assert cluster.capacity(SSD) == 9
+    wait_until(lambda: (cluster.capacity(SSD), cluster.allocatable(SSD)) == (9, 8))
 
 
 def test_a_hundred_thousand_units_reach_the_node(cluster, disks, start_agent):

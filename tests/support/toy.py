@@ -77,7 +77,13 @@ class ToyNode:
         self.bus, self.metrics, self.roster = Bus(), Metrics(), Roster()
         keep, bus, metrics = self.parts.keep, self.bus, self.metrics
         self.allocations = await keep(
-            "allocations", Allocations, self.directory, self.root / "pods.sock", bus, metrics
+            "allocations",
+            Allocations,
+            self.directory,
+            self.root / "pods.sock",
+            self.root / "state",
+            bus,
+            metrics,
         )
         await keep("offers", Offering, self.root / "run", grace, self.roster, bus)
         self.host = await keep(

@@ -9,6 +9,7 @@ import structlog
 from agent.controllers.allocations.ledger import KnownPod, Ledger
 from agent.core.bus import Wakeup, subscribe
 from agent.core.report import Report
+from agent.core.store import Store, StoreError
 from agent.core.topics import Bus, KubeletStart
 from agent.core.watch import watch_directory
 from agent.kubelet.checkpoint import FILE_NAME, Checkpoint, CheckpointError
@@ -31,7 +32,12 @@ READMISSION_LIMIT_SECONDS = 600
 
 class Allocations:
     def __init__(
-        self, device_plugin_dir: Path, pod_resources_socket: Path, bus: Bus, metrics: Metrics
+        self,
+        device_plugin_dir: Path,
+        pod_resources_socket: Path,
+        state_dir: Path,
+        bus: Bus,
+        metrics: Metrics,
     ) -> None:
         self.loaded = asyncio.Event()
         """Set once the checkpoint has been read, or has failed to be."""
@@ -41,17 +47,20 @@ class Allocations:
         self._ledger = Ledger()
         self._checkpoint = Checkpoint(device_plugin_dir)
         self._checkpoint_was_read = False
+        self._store = Store(state_dir / "ended-pods.json", frozenset[str])
+        self._stored: frozenset[str] = frozenset()
         self._pod_resources = PodResources(pod_resources_socket)
         self._listing_wanted = subscribe(bus.kubelet)
         self._pods_in_sync = False
         self._changed_at = 0.0
         self._readmitted: KubeletStart | None = None
-        self._problems = {"checkpoint": "", "podResources": ""}
+        self._problems = {"checkpoint": "", "podResources": "", "store": ""}
         self._read_errors = metrics.counter(
             "checkpoint_errors_total", "Reads of kubelet's checkpoint that gave nothing usable."
         )
 
     async def run(self) -> None:
+        self._stored = await self._store.load() or frozenset()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._follow_checkpoint())
             tasks.create_task(self._follow_pod_resources())
@@ -124,6 +133,8 @@ class Allocations:
             return MISSING_FILE_SECONDS
         self._checkpoint_was_read = True
         self._ledger.read_checkpoint(entries or (), time.monotonic())
+        for uid in self._stored:
+            self._ledger.pod_deleted(uid)
         self._publish()
         return None
 
@@ -136,8 +147,7 @@ class Allocations:
             listing = await self._read_pod_resources()
             self._judge_readmission(kubelet, listing)
             # Listing makes kubelet forget ended pods, but only in memory. Without the API server
-            # a fresh checkpoint is the only evidence of their end, and with it, it keeps them from
-            # counting as holders again after a reboot.
+            # a fresh checkpoint is the only evidence of their end.
             doubted = self._ledger.ended() | (
                 set() if self._pods_in_sync else self._ledger.unlisted()
             )
@@ -145,6 +155,19 @@ class Allocations:
             if doubted and news != last_news:
                 self._doubt_checkpoint()
             last_news = news
+            await self._remember_ended()
+
+    async def _remember_ended(self) -> None:
+        """After a reboot their entries would count again, and a cordoned ID would look free."""
+        gone = self._ledger.gone_for_good()
+        if gone <= self._stored:
+            return
+        try:
+            await self._store.save(gone)
+            self._stored = gone
+            self._note("store", "")
+        except StoreError as error:
+            self._note("store", str(error))
 
     def _seconds_to_next_listing(self) -> float:
         if self._bus.readmitting.value:

@@ -69,6 +69,11 @@ class Ledger:
         """The UIDs that the checkpoint still names although they hold nothing."""
         return {uid for uid, holder in self._holders.items() if holder.ended}
 
+    def gone_for_good(self) -> frozenset[str]:
+        """Those of the ended UIDs that can never return, as a static pod's may."""
+        gone = (uid for uid, holder in self._holders.items() if holder.gone)
+        return frozenset(uid for uid in gone if not _STATIC_UID.fullmatch(uid))
+
     def is_readmitted(self, listing: PodListing | None) -> bool:
         """Say whether a kubelet that has just started has taken our holders back.
 

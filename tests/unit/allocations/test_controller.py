@@ -88,3 +88,12 @@ async def test_pod_resources_stand_in_for_a_checkpoint_that_was_never_readable(n
     assert holders(node) == ["web"]
     await eventually(lambda: node.sample("checkpoint_errors_total") > 1)
     assert node.bus.checkpoint_doubts.value == 1
+
+
+async def test_an_ended_pod_that_kubelet_will_not_drop_stays_ended_after_a_restart(node):
+    await node.kubelet.stop()
+    node.allocations.pod_deleted(node.kubelet.pods["web"].uid)
+    await eventually((node.root / "state/ended-pods.json").exists)
+    await node.stop_agent()
+    await node.start_agent()
+    assert node.bus.holdings.value == ()
