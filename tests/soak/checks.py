@@ -41,7 +41,10 @@ class Tenant:
 
 
 def fate(tenant, status):
-    """Return starting, running or stranded; or its end: finished, refused, rebooted or lost."""
+    """Return starting, running or stranded.
+
+    Or its end: finished, refused, rebooted, abandoned or lost.
+    """
     phase, cut_off = status.get("phase"), tenant.rebooted_at and not tenant.restarts
     if phase == "Pending" and cut_off and has_containers(status):
         return "stranded"  # Kubelet gives such a pod no second sandbox, yet never fails it.
@@ -49,7 +52,7 @@ def fate(tenant, status):
         # Kubelet gives the pod as a whole a reason only when it turns the pod away or evicts it.
         if status.get("reason"):
             return "lost" if tenant.admitted else "refused"
-        return "rebooted" if cut_off else "lost"
+        return "rebooted" if cut_off else "abandoned" if start_was_cancelled(status) else "lost"
     if phase == "Succeeded":
         return "finished" if tenant.finishes else "lost"
     started_at = running_since(status)
@@ -60,9 +63,21 @@ def fate(tenant, status):
     return "running" if fresh and not tenant.finishes else "starting"
 
 
+def containers_of(status):
+    return (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
+
+
 def has_containers(status):
-    containers = (*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ()))
-    return any(each.get("containerID") for each in containers)
+    return any(each.get("containerID") for each in containers_of(status))
+
+
+def start_was_cancelled(status):
+    """Kubelet stopped in its call to the runtime. This befalls pods without devices too."""
+    ends = (each.get("state", {}).get("terminated", {}) for each in containers_of(status))
+    return any(
+        end.get("reason") == "StartError" and "context canceled" in end.get("message", "")
+        for end in ends
+    )
 
 
 def running_since(status):

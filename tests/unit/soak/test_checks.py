@@ -32,6 +32,11 @@ HALF_STARTED = {"phase": "Pending", "containerStatuses": [{"containerID": "c", "
 NEVER_REBOOTED = {"restarts": False, "rebooted_at": 70}
 
 
+def start_error(message):
+    state = {"terminated": {"reason": "StartError", "message": message}}
+    return {"phase": "Failed", "containerStatuses": [{"state": state}]}
+
+
 def held(pod):
     labels = {"pod": pod, "container": "main", "resource": GPU}
     return Sample("device_agent_container_devices", labels, 1)
@@ -50,6 +55,8 @@ def held(pod):
         pytest.param(NEVER_REBOOTED, HALF_STARTED, "stranded", id="reboot-in-never-pods-start"),
         pytest.param({"rebooted_at": 70}, HALF_STARTED, "starting", id="always-pod-must-come-back"),
         pytest.param({"started_at": 50}, RUNS_SINCE_60, "lost", id="container-was-replaced"),
+        pytest.param({}, start_error("context canceled"), "abandoned", id="kubelet-left-mid-start"),
+        pytest.param({}, start_error("no such device"), "lost", id="any-other-start-error"),
         pytest.param({}, {"phase": "Succeeded"}, "lost", id="stopped-gracefully-by-kubelet"),
     ],
 )
