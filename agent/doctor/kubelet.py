@@ -7,7 +7,6 @@ which has to be kubelet.
 import contextlib
 import re
 import socket
-import struct
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -16,6 +15,7 @@ import msgspec
 from agent.config import Config
 from agent.core.devices import Device
 from agent.core.errors import AgentError
+from agent.core.peer import peer_of
 from agent.doctor.findings import Check, Finding
 from agent.kubelet.checkpoint import FILE_NAME, Checkpoint
 from agent.kubelet.endpoint import KUBELET_SOCKET
@@ -29,7 +29,6 @@ from agent.service.starter import find_other_pod_resources_socket
 OLDEST_VERSION = (1, 30)
 
 _OUR_SOCKET = re.compile(r"[a-z]+-[0-9a-f]{8}\.sock")
-_UCRED = struct.Struct("iII")  # pid, uid, gid
 
 kubelet, rivals = Check("kubelet"), Check("rivals")
 
@@ -42,8 +41,7 @@ def listener(path: Path) -> int | None:
             probe.connect(str(path))
         except OSError:
             return None
-        peer = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
-    return int(_UCRED.unpack(peer)[0])
+        return peer_of(probe).pid
 
 
 async def check(config: Config, version: str) -> list[Finding]:

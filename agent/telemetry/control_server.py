@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import os
-import socket
-import struct
 from pathlib import Path
 
 import msgspec
@@ -13,11 +11,10 @@ from asyncinotify import Mask
 from agent.core.bus import Wakeup
 from agent.core.cordons import CordonBook
 from agent.core.errors import AgentError
+from agent.core.peer import peer_of
 from agent.core.watch import watch_directory
 from agent.telemetry.control import ANSWER_SECONDS, SOCKET_NAME, Reply, Request
 from agent.telemetry.overview import Overview
-
-_UCRED = struct.Struct("iII")  # pid, uid, gid
 
 
 class ControlServer:
@@ -57,10 +54,7 @@ class ControlServer:
         return server
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        peer = writer.get_extra_info("socket")
-        _, uid, _ = _UCRED.unpack(
-            peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
-        )
+        uid = peer_of(writer.get_extra_info("socket")).uid
         # A line that is too long is a ValueError, and a client that is too slow an OSError.
         with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
             async with asyncio.timeout(ANSWER_SECONDS):
