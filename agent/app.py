@@ -13,31 +13,32 @@ import msgspec
 import structlog
 
 from agent import __version__
+from agent.aio.threads import import_aside, in_thread
+from agent.aio.topic import Wakeup
 from agent.config import Config
 from agent.controllers.allocations.controller import Allocations
-from agent.core.bus import Wakeup
-from agent.core.cordons import CordonBook
-from agent.core.errors import describe
-from agent.core.lock import NodeLock
-from agent.core.offering import FIRST_INVENTORY_SECONDS, Offering, PluginRunner, Roster
-from agent.core.parts import Parts
-from agent.core.plugin import Plugin, PluginSettings
-from agent.core.threads import import_aside, in_thread
-from agent.core.topics import Bus
-from agent.kubelet.host import PluginHost
+from agent.devices.cordons import CordonBook
+from agent.devices.plugin import Plugin, PluginSettings
+from agent.devices.publisher import ListPublisher
+from agent.devices.registry import FIRST_INVENTORY_SECONDS, PluginRegistry, PluginRunner
+from agent.devices.topics import Bus
+from agent.errors import describe
+from agent.host.lock import NodeLock
+from agent.host.systemd import Systemd
+from agent.kubelet.deviceplugin.manager import DevicePluginManager
+from agent.manager.components import Components
 from agent.plugins.fpga.plugin import FpgaPlugin
 from agent.plugins.lvm.plugin import LvmPlugin
 from agent.plugins.lvm.tool import Lvm
 from agent.plugins.vgpu.plugin import VgpuPlugin
-from agent.telemetry.control_server import ControlServer
-from agent.telemetry.heartbeat import Heartbeat
+from agent.status.control_server import ControlServer
+from agent.status.heartbeat import Heartbeat
+from agent.status.overview import Overview
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.metrics import Metrics
-from agent.telemetry.overview import Overview
-from agent.telemetry.systemd import Systemd
 
 if TYPE_CHECKING:
-    from agent.cluster.session import Cluster
+    from agent.cluster.runtime.session import Cluster
     from agent.plugins.vgpu.hardware import Nvml
 
 log = structlog.get_logger()
@@ -65,14 +66,14 @@ class App:
         self._reload = Wakeup()
         self._lock = NodeLock()
         self._systemd = Systemd()
-        self._roster = Roster()
-        self._host: PluginHost | None = None
+        self._registry = PluginRegistry()
+        self._host: DevicePluginManager | None = None
         self.ready = asyncio.Event()
         """Set once every part has been started."""
         self.bus = Bus()
         self.metrics = Metrics()
-        self.parts = Parts()
-        self.overview = Overview(self.parts, self._roster, self.bus, self._registration)
+        self.components = Components()
+        self.overview = Overview(self.components, self._registry, self.bus, self._registration)
 
     def reload(self) -> None:
         self._reload.set()
@@ -99,7 +100,7 @@ class App:
         finally:
             log.info("stopping")
             self._systemd.stopping()
-            await self.parts.supervisor.stop_all()
+            await self.components.supervisor.stop_all()
             self._lock.hold([])
 
     def _accept(self, config: Config) -> Config:
@@ -124,7 +125,7 @@ class App:
         return config
 
     async def _serve_devices(self, config: Config) -> Allocations:
-        keep, bus, metrics, kubelet = self.parts.keep, self.bus, self.metrics, config.kubelet
+        keep, bus, metrics, kubelet = self.components.keep, self.bus, self.metrics, config.kubelet
         directory = kubelet.device_plugin_dir
         await keep("heartbeat", Heartbeat, self._systemd, self.overview.summary, metrics)
         cordons = await keep("cordons", CordonBook, config.state_dir, bus)
@@ -137,11 +138,11 @@ class App:
             bus,
             metrics,
         )
-        offering = await keep(
-            "offers", Offering, config.runtime_dir, kubelet.hardware_grace, self._roster, bus
+        publisher = await keep(
+            "offers", ListPublisher, config.runtime_dir, kubelet.hardware_grace, self._registry, bus
         )
         self._host = await keep(
-            "plugin_host", PluginHost, directory, self._lock, self._roster, bus, metrics
+            "plugin_host", DevicePluginManager, directory, self._lock, self._registry, bus, metrics
         )
         await _at_most(STORED_STATE_SECONDS, allocations.loaded.wait())
         await _at_most(STORED_STATE_SECONDS, cordons.loaded.wait())
@@ -152,7 +153,7 @@ class App:
             await self._keep_plugin(LvmPlugin, plugins.lvm, *common, self._lvm),
             await self._keep_plugin(FpgaPlugin, plugins.fpga, *common),
         ]
-        await _at_most(FIRST_INVENTORY_SECONDS + 1, offering.covers(runners))
+        await _at_most(FIRST_INVENTORY_SECONDS + 1, publisher.covers(runners))
         await _at_most(REGISTRATION_SECONDS, self._host.settle())
         control = await keep("control", ControlServer, config.runtime_dir, self.overview, cordons)
         await control.listening.wait()
@@ -162,32 +163,39 @@ class App:
         self, kind: type[Plugin], settings: PluginSettings, *arguments: object
     ) -> PluginRunner:
         recipe = (kind, (settings, *arguments), settings.enabled)
-        return await self.parts.keep(kind.name, PluginRunner, *recipe, self._roster, self.bus)
+        return await self.components.keep(
+            kind.name, PluginRunner, *recipe, self._registry, self.bus
+        )
 
     async def _serve_the_rest(self, config: Config, allocations: Allocations) -> None:
-        if self._host and self.bus.holdings.value and not self.ready.is_set():
+        if self._host and self.bus.allocations.value and not self.ready.is_set():
             await _at_most(KUBELET_START_SECONDS, self._host.all_registered())
-        await import_aside("agent.telemetry.http")
-        from agent.telemetry.http import HttpServer
+        await import_aside("agent.status.http")
+        from agent.status.http import HttpServer
 
-        await self.parts.keep("http", HttpServer, config.http, self.overview, self.metrics)
+        await self.components.keep("http", HttpServer, config.http, self.overview, self.metrics)
         if self._offline:
             return
 
-        await import_aside("agent.cluster.session")
-        from agent.cluster.session import Cluster
-        from agent.controllers.allocations.pods import PodFeed
+        await import_aside("agent.cluster.runtime.session")
+        from agent.cluster.runtime.session import Cluster
+        from agent.controllers.allocations.pods import PodSource
         from agent.controllers.node_annotations import NodeAnnotations
 
-        keep = self.parts.keep
+        keep = self.components.keep
         cluster = await keep("cluster", Cluster, config.kubeconfig, config.node_name, self.metrics)
-        await keep("pods", PodFeed, allocations, cluster)
+        await keep("pods", PodSource, allocations, cluster)
         await keep("node_annotations", NodeAnnotations, cluster, self.bus)
         await self._run_controllers(config, cluster)
 
     async def _run_controllers(self, config: Config, cluster: "Cluster") -> None:
         """Each is imported only if it is enabled: most nodes never pay for most of them."""
-        keep, drop, bus, metrics = self.parts.keep, self.parts.drop, self.bus, self.metrics
+        keep, drop, bus, metrics = (
+            self.components.keep,
+            self.components.drop,
+            self.bus,
+            self.metrics,
+        )
         settings = config.controllers
 
         if settings.node_report.enabled:
@@ -208,7 +216,7 @@ class App:
             await drop("node_resource")
 
         if settings.operator.enabled or settings.fpga_webhook.enabled:
-            from agent.cluster.webhook import WebhookServer
+            from agent.webhooks.server import WebhookServer
 
             webhooks = await keep("webhook_server", WebhookServer, settings.webhook_server, metrics)
         else:

@@ -6,21 +6,22 @@ from typing import Annotated
 from msgspec import Meta
 
 from agent import DEFAULT_CONFIG
-from agent.cluster.settings import WebhookServerSettings
 from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
 from agent.controllers.node_report.settings import NodeReportSettings
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.operator.settings import OperatorSettings
-from agent.core.errors import ConfigError
-from agent.core.settings import Paths, Section, SettingError
-from agent.core.settings_reader import read_settings
-from agent.core.yaml_document import read_document
+from agent.errors import ConfigError
 from agent.kubelet.settings import KubeletSettings
 from agent.plugins.fpga.names import PREFIX as FPGA_PREFIX
 from agent.plugins.fpga.settings import FpgaSettings
 from agent.plugins.lvm.settings import LvmSettings
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.telemetry.settings import HttpSettings, LogSettings
+from agent.settings.document import read_document
+from agent.settings.reader import read_settings
+from agent.settings.types import Paths, Section, SettingError
+from agent.status.settings import HttpSettings
+from agent.telemetry.settings import LogSettings
+from agent.webhooks.settings import WebhookServerSettings
 
 
 class HostSettings(Section, frozen=True):

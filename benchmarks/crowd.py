@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from agent.core.devices import mark
-from agent.plugins.vgpu.answers import Record
-from agent.plugins.vgpu.slicing import Terms
+from agent.devices.model import mark
+from agent.plugins.vgpu.edits import Record
+from agent.plugins.vgpu.partitioning import Partitioning
 from benchmarks.kubelet import messages, serve
 from benchmarks.rig import GPUS, Rig
 from tests.support.cluster.control_plane import ControlPlane
@@ -82,7 +82,7 @@ class Crowd:
         for index, pod in enumerate(self._pods):
             uuid = self._node.hardware.gpus.uuids[index % GPUS]
             ids = [f"{uuid}::{index // GPUS}"]
-            record = Record(f"{index:016x}", {uuid: Terms(SLICES_PER_GPU)})
+            record = Record(f"{index:016x}", {uuid: Partitioning(SLICES_PER_GPU)})
             answer = messages().ContainerAllocateResponse(
                 envs={"NVIDIA_VISIBLE_DEVICES": uuid},
                 annotations={mark("vgpu", GPU): msgspec.json.encode(record).decode()},

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import msgspec
 
-from agent.cluster.admission import Verdict, decode_request, encode_response
 from agent.config import Config, HostSettings
 from agent.controllers.fpga_webhook.mappings import MappingObject, Mappings, read_function
 from agent.controllers.fpga_webhook.review import review
-from agent.core.settings import Paths
-from agent.core.topics import Bus
-from agent.demo.fpga_tree import ARRIA10, NLB0, FpgaTree
+from agent.devices.topics import Bus
 from agent.plugins.fpga.plugin import SCAN_SECONDS, FpgaPlugin
 from agent.plugins.fpga.settings import FpgaSettings
+from agent.plugins.fpga.simulator import ARRIA10, NLB0, FpgaTree
+from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics
+from agent.webhooks.admission import AdmissionResponse, decode_request, encode_response
 from benchmarks.figure import Figure, print_figures
 from tests.support.fpga_mappings import function
 
@@ -91,7 +91,7 @@ def _review_ms(body: bytes, mappings: Mappings) -> float:
     began = time.process_time()
     for _ in range(REVIEWS_A_ROUND):
         request = decode_request(body)
-        encode_response(request, Verdict(patch=review(request, mappings)))
+        encode_response(request, AdmissionResponse(patch=review(request, mappings)))
     return 1000 * (time.process_time() - began) / REVIEWS_A_ROUND
 
 

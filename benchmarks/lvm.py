@@ -8,15 +8,15 @@ import tempfile
 import time
 from unittest import mock
 
+from agent.aio.topic import Topic
 from agent.config import Config
-from agent.core.bus import Topic
-from agent.core.devices import Inventory
-from agent.core.settings import Size
-from agent.core.topics import Bus
+from agent.devices.model import Inventory
+from agent.devices.topics import Bus
 from agent.plugins.lvm.plugin import LvmPlugin
 from agent.plugins.lvm.scanner import POLL_SECONDS
 from agent.plugins.lvm.settings import LvmSettings, Pool
 from agent.plugins.lvm.tool import LvmTool
+from agent.settings.types import Size
 from agent.telemetry.metrics import Metrics
 from benchmarks.figure import Figure, print_figures
 from tests.support.lvm import Disks

@@ -7,13 +7,13 @@ from collections.abc import Callable
 from itertools import combinations
 from pathlib import Path
 
-from agent.core.topics import Bus
+from agent.devices.topics import Bus
 from agent.plugins.vgpu.allocator import Allocator
-from agent.plugins.vgpu.answers import HostFiles
-from agent.plugins.vgpu.fleet import Fleet
+from agent.plugins.vgpu.edits import HostFiles
 from agent.plugins.vgpu.hardware import Gpu, Link, Reading
 from agent.plugins.vgpu.host import Host
 from agent.plugins.vgpu.settings import VgpuSettings
+from agent.plugins.vgpu.state import GpuState
 from agent.telemetry.metrics import Metrics
 from benchmarks.figure import Figure, print_figures
 
@@ -44,7 +44,7 @@ def measure() -> list[Figure]:
 
 def _allocator(gpus: int, settings: VgpuSettings, rng: random.Random) -> Allocator:
     bus = Bus()
-    fleet = Fleet(settings.health, bus.cordons, Metrics(), lambda: None, lambda _: None)
+    gpu_state = GpuState(settings.health, bus.cordons, Metrics(), lambda: None, lambda _: None)
     for index in range(gpus):
         gpu = Gpu(
             uuid=f"GPU-{rng.getrandbits(32):08x}-0000-4000-8000-{index:012x}",
@@ -53,11 +53,11 @@ def _allocator(gpus: int, settings: VgpuSettings, rng: random.Random) -> Allocat
             memory_mib=81920,
             numa_node=index * 2 // gpus,
         )
-        fleet.on_probe(gpu, Reading())
-    pairs = map(frozenset, combinations(fleet.gpus, 2))
-    fleet.on_links({pair: Link(rng.randrange(3), rng.choice([10, 30, 50])) for pair in pairs})
-    allocator = Allocator(settings, bus, fleet)
-    allocator.follow_fleet()
+        gpu_state.on_probe(gpu, Reading())
+    pairs = map(frozenset, combinations(gpu_state.gpus, 2))
+    gpu_state.on_links({pair: Link(rng.randrange(3), rng.choice([10, 30, 50])) for pair in pairs})
+    allocator = Allocator(settings, bus, gpu_state)
+    allocator.follow_state()
     return allocator
 
 
@@ -69,9 +69,9 @@ def _placement_ms(
     # Each GPU keeps a free slice, so that all of them are candidates.
     ids = [
         slice_id
-        for cut in allocator.cuts.values()
-        for slice_id in cut.ids
-        if slice_id == cut.ids[0] or rng.random() < free
+        for partition in allocator.partitions.values()
+        for slice_id in partition.ids
+        if slice_id == partition.ids[0] or rng.random() < free
     ]
     rng.shuffle(ids)
     placement = allocator.placement(RESOURCE)
@@ -82,7 +82,7 @@ def _allocate_ms() -> float:
     library = Path("/usr/local/vgpu/libvgpu.so")
     settings = VgpuSettings(split_count=1250, limit_library=library)
     allocator, host = _allocator(8, settings, random.Random(0)), Host(HostFiles(Path("/dev")))
-    ids = [next(iter(allocator.cuts.values())).ids[0]]
+    ids = [next(iter(allocator.partitions.values())).ids[0]]
     return _median_ms(ids, lambda chosen: allocator.allocate(RESOURCE, chosen, host))
 
 

@@ -17,13 +17,13 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from agent.core.bus import Topic
-from agent.core.devices import Device, Inventory
-from agent.core.settings import Paths
-from agent.core.topics import Bus, Cordons
+from agent.aio.topic import Topic
+from agent.devices.model import Device, Inventory
+from agent.devices.topics import Bus, Cordons
 from agent.plugins.vgpu.hardware import MIB
 from agent.plugins.vgpu.plugin import VgpuPlugin
 from agent.plugins.vgpu.settings import PciAddress, VgpuSettings
+from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics
 
 SPLIT = 4

@@ -4,9 +4,9 @@ import argparse
 import re
 from pathlib import Path
 
-from agent.cluster.authority import AUTHORITY_DAYS, authority_key, issue
 from agent.config import load_config
-from agent.core.errors import AgentError, ConfigError
+from agent.errors import AgentError, ConfigError
+from agent.tls.authority import AUTHORITY_DAYS, authority_key, issue
 
 SECTION = "controllers.webhookServer"
 

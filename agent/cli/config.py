@@ -9,7 +9,7 @@ import msgspec
 import yaml
 
 from agent.config import Config, load_config
-from agent.core.settings_schema import json_schema
+from agent.settings.schema import json_schema
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -4,10 +4,10 @@ import argparse
 import sys
 from typing import Literal
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.service.locate import find_runtime_dir
-from agent.telemetry.control import NotRunningError, Request, ask
-from agent.telemetry.terminal import printable
+from agent.status.control import NotRunningError, Request, ask
+from agent.status.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from agent import DEFAULT_CONFIG
 from agent.config import Config, load_config
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 
 # A socket's path may have 107 bytes, and ours take about 50 below the temporary directory.
 LONGEST_TEMPORARY_DIRECTORY = 50

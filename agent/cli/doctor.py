@@ -7,12 +7,13 @@ import sys
 
 import msgspec
 
-from agent.cli.manifests import collect_needs
+from agent.cli.manifests import collect_requirements
 from agent.doctor.examination import examine
-from agent.doctor.findings import must_fix, render_findings
+from agent.doctor.text import render_findings
+from agent.manager.findings import must_fix
+from agent.status.terminal import wants_colour
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.settings import LogSettings
-from agent.telemetry.terminal import wants_colour
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     configure_logging(LogSettings(level="error"))
-    findings = asyncio.run(examine(arguments.config, collect_needs))
+    findings = asyncio.run(examine(arguments.config, collect_requirements))
     if arguments.output == "json":
         report = {
             "ok": not must_fix(findings),

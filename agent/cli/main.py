@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from agent import DEFAULT_CONFIG, __version__
-from agent.core.errors import AgentError, ConfigError
+from agent.errors import AgentError, ConfigError
 
 COMMANDS = {
     "run": "Run the agent. SIGHUP reloads the configuration, SIGTERM ends it.",

@@ -6,8 +6,7 @@ import sys
 import yaml
 
 from agent.cluster.kinds import Json
-from agent.cluster.manifests import Needs, render, render_webhooks
-from agent.cluster.settings import WebhookServerSettings
+from agent.cluster.runtime.manifests import Requirements, render, render_webhooks
 from agent.config import Config, load_config
 from agent.controllers import node_annotations
 from agent.controllers.allocations import manifests as allocations
@@ -15,32 +14,37 @@ from agent.controllers.fpga_webhook import manifests as fpga_webhook
 from agent.controllers.node_report import manifests as node_report
 from agent.controllers.node_resource import manifests as node_resource
 from agent.controllers.operator import manifests as operator
-from agent.core.errors import AgentError
+from agent.errors import AgentError
+from agent.webhooks.settings import WebhookServerSettings
 
 
 def run(arguments: argparse.Namespace) -> int:
     config = load_config(arguments.config)
-    needs = collect_needs(config)
-    objects = render(needs) + _webhook_configurations(needs, config.controllers.webhook_server)
+    requirements = collect_requirements(config)
+    objects = render(requirements) + _webhook_configurations(
+        requirements, config.controllers.webhook_server
+    )
     yaml.dump_all(objects, sys.stdout, Dumper=_Dumper, sort_keys=False, explicit_start=True)
     return 0
 
 
-def collect_needs(config: Config) -> Needs:
+def collect_requirements(config: Config) -> Requirements:
     """What the controllers that this configuration enables need from the cluster."""
-    needs = allocations.needs() + node_annotations.needs()
-    needs += node_report.needs(config.controllers.node_report)
+    requirements = allocations.requirements() + node_annotations.requirements()
+    requirements += node_report.requirements(config.controllers.node_report)
     if config.controllers.node_resource.enabled:
-        needs += node_resource.needs(config.controllers.node_resource)
+        requirements += node_resource.requirements(config.controllers.node_resource)
     if config.controllers.operator.enabled:
-        needs += operator.needs(config.controllers.operator)
+        requirements += operator.requirements(config.controllers.operator)
     if config.controllers.fpga_webhook.enabled:
-        needs += fpga_webhook.needs(config.controllers.fpga_webhook)
-    return needs
+        requirements += fpga_webhook.requirements(config.controllers.fpga_webhook)
+    return requirements
 
 
-def _webhook_configurations(needs: Needs, server: WebhookServerSettings) -> list[Json]:
-    if not needs.webhooks:
+def _webhook_configurations(
+    requirements: Requirements, server: WebhookServerSettings
+) -> list[Json]:
+    if not requirements.webhooks:
         return []
     if server.url is None:
         print(
@@ -60,7 +64,7 @@ def _webhook_configurations(needs: Needs, server: WebhookServerSettings) -> list
             f"{server.ca_file} must hold PEM certificates and no key, as it goes to the cluster; "
             "correct controllers.webhookServer.caFile"
         )
-    return render_webhooks(needs.webhooks, server.url, authority)
+    return render_webhooks(requirements.webhooks, server.url, authority)
 
 
 class _Dumper(yaml.SafeDumper):

@@ -83,7 +83,7 @@ def _read_config(path: Path, noderesource_plugins: str | None) -> "Config":
     from msgspec.structs import replace
 
     from agent.config import load_config
-    from agent.core.errors import ConfigError
+    from agent.errors import ConfigError
 
     config = load_config(path)
     if noderesource_plugins is None:

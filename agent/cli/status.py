@@ -11,12 +11,12 @@ from pathlib import Path
 
 import msgspec
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.service.locate import find_runtime_dir
-from agent.telemetry.control import fetch_status
-from agent.telemetry.status import Status
-from agent.telemetry.status_text import render_status
-from agent.telemetry.terminal import takes_escapes, wants_colour
+from agent.status.control import fetch_status
+from agent.status.model import Status
+from agent.status.terminal import takes_escapes, wants_colour
+from agent.status.text import render_status
 
 WATCH_SECONDS = 1
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 from agent.cluster.errors import NoCredentialsError
 from agent.config import Config, load_config
-from agent.core.errors import AgentError, ConfigError
+from agent.errors import AgentError, ConfigError
 from agent.service import unit
-from agent.service.published import running_parts, unpublish
+from agent.service.published import running_components, unpublish
 from agent.service.removal import describe_holders, plan_uninstall
 from agent.service.steps import Step, carry_out
 from agent.service.systemctl import require_root_and_systemd
+from agent.status.terminal import printable
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.settings import LogSettings
-from agent.telemetry.terminal import printable
 
 say = partial(print, flush=True)
 
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 0
     # Also without a unit: that finishes an `uninstall` that could not reach the API server.
     try:
-        said = [] if running_parts(config) else _unpublish(config, explain=bool(steps))
+        said = [] if running_components(config) else _unpublish(config, explain=bool(steps))
     except AgentError as error:
         raise AgentError(f"{_UNFINISHED} ({error}); {retry} again later") from error
     if said or not steps:

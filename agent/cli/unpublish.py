@@ -4,8 +4,8 @@ import argparse
 import asyncio
 
 from agent.config import load_config
-from agent.core.errors import AgentError
-from agent.service.published import running_parts, unpublish
+from agent.errors import AgentError
+from agent.service.published import running_components, unpublish
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.settings import LogSettings
 
@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
     report = not arguments.node_resources
     # Unless we are sure that they are ours, resources of these names may be koord-manager's.
     resources = arguments.node_resources or config.controllers.node_resource.enabled
-    running = running_parts(config)
+    running = running_components(config)
     if (report and "node_report" in running) or (resources and "node_resource" in running):
         raise AgentError(
             "the running agent would publish it all again; first switch the controller off and "

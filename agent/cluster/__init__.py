@@ -1,1 +1,1 @@
-"""All talk with the API server: client, informers, work queue, Events, Leases and webhooks."""
+"""The client for the API server: credentials, kinds, records and requests."""

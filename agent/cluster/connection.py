@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING
 import msgspec
 import structlog
 
+from agent.aio.threads import SerialExecutor, import_aside
 from agent.cluster import credentials
 from agent.cluster.credentials import Credentials
 from agent.cluster.errors import CredentialsError
-from agent.core.threads import Lane, import_aside
 
 if TYPE_CHECKING:
     from agent.cluster.transport import Transport
@@ -34,7 +34,7 @@ class Connection:
         self._current: tuple[Credentials, Transport] | None = None
         self._opened = asyncio.Event()
         self._loading = asyncio.Lock()
-        self._reader = Lane("credentials")
+        self._reader = SerialExecutor("credentials")
         self._loaded_at = 0.0
 
     @property

@@ -1,6 +1,6 @@
 """How talk with the API server fails: one type for each thing a caller would do about it."""
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 
 
 class ApiError(AgentError):

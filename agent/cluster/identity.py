@@ -3,10 +3,10 @@
 import os
 import socket
 
-from agent.cluster import x509
 from agent.cluster.client import Client
 from agent.cluster.errors import ApiError, UnavailableError
 from agent.cluster.kinds import SELF_REVIEWS
+from agent.tls import x509
 
 _NODE_USER = "system:node:"
 

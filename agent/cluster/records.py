@@ -1,7 +1,7 @@
 """Small, read-only views of API objects.
 
 JSON is decoded straight into these, so a field that is not declared here costs no memory.
-Quantities stay text; `agent.core.quantity` parses them. Records are shared between all users of
+Quantities stay text; `agent.quantity` parses them. Records are shared between all users of
 an informer: never change the dictionaries in them.
 """
 

@@ -1,9 +1,9 @@
 """Publishes our Node's annotations, for plugins that an operator steers with them."""
 
 from agent.cluster.kinds import NODES
-from agent.cluster.manifests import WATCH, Needs, Rule
-from agent.cluster.session import Cluster
-from agent.core.topics import Bus
+from agent.cluster.runtime.manifests import WATCH, Requirements, Rule
+from agent.cluster.runtime.session import Cluster
+from agent.devices.topics import Bus
 
 
 class NodeAnnotations:
@@ -18,5 +18,5 @@ class NodeAnnotations:
                     self._bus.node_annotations.publish(node.metadata.annotations)
 
 
-def needs() -> Needs:
-    return Needs(rules=(Rule(NODES, WATCH),))
+def requirements() -> Requirements:
+    return Requirements(rules=(Rule(NODES, WATCH),))

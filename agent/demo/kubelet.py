@@ -17,13 +17,12 @@ from pathlib import Path
 from grpclib.client import Channel
 from grpclib.encoding.proto import ProtoCodec
 
-from agent.core.bus import Topic
-from agent.core.errors import AgentError
-from agent.core.files import write_atomically
+from agent.aio.topic import Topic
+from agent.errors import AgentError
+from agent.host.files import write_atomically
 from agent.kubelet.api import v1, v1beta1
 from agent.kubelet.checkpoint import FILE_NAME
-from agent.kubelet.endpoint import KUBELET_SOCKET
-from agent.kubelet.sockets import CALL_FAILURES, serving
+from agent.kubelet.sockets import CALL_FAILURES, KUBELET_SOCKET, serving
 
 ADMISSION_WINDOW = 0.6
 PATIENCE_SECONDS = 15

@@ -11,10 +11,11 @@ import yaml
 
 from agent.app import App
 from agent.config import load_config
-from agent.core.files import write_atomically
-from agent.demo.fpga_tree import ARRIA10, NLB0, FpgaTree
-from agent.demo.hardware import SimulatedLvm, SimulatedNvml
 from agent.demo.kubelet import Pod, SimulatedKubelet
+from agent.host.files import write_atomically
+from agent.plugins.fpga.simulator import ARRIA10, NLB0, FpgaTree
+from agent.plugins.lvm.simulator import SimulatedLvm
+from agent.plugins.vgpu.simulator import SimulatedNvml
 
 GIB = 2**30
 GPU, DISK = "nvidia.com/gpu", "carina.storage.io/ssd"

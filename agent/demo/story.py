@@ -5,9 +5,9 @@ import re
 import time
 from collections.abc import Callable
 
-from agent.core.errors import AgentError
 from agent.demo.kubelet import ADMISSION_WINDOW, Pod
 from agent.demo.node import DISK, GIB, GPU, SimulatedNode, gpus_of
+from agent.errors import AgentError
 
 READING_SECONDS = 0.8
 XID_PAGE_RETIRED = 63  # a fault that passes by itself

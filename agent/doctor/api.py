@@ -6,15 +6,15 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
+from agent.aio.threads import in_thread
 from agent.cluster import credentials, identity
 from agent.cluster.client import Client, connect
 from agent.cluster.errors import ApiError, ForbiddenError, NoCredentialsError, NotFoundError
 from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, Json, Kind
-from agent.cluster.manifests import Needs, Rule
+from agent.cluster.runtime.manifests import Requirements, Rule
 from agent.config import Config
 from agent.controllers.node_resource.objects import DEVICES, TOPOLOGIES
-from agent.core.threads import in_thread
-from agent.doctor.findings import Check, Finding
+from agent.manager.findings import Check, Finding
 
 DEADLINE_SECONDS = 10
 
@@ -30,7 +30,7 @@ class Seen(Struct, frozen=True):
     runtime: str = ""
 
 
-async def look(config: Config, needs: Needs) -> Seen:
+async def look(config: Config, requirements: Requirements) -> Seen:
     try:
         found = await in_thread(lambda: credentials.load(config.kubeconfig), name="credentials")
     except NoCredentialsError as error:
@@ -39,7 +39,7 @@ async def look(config: Config, needs: Needs) -> Seen:
         return Seen([api.problem(str(error), "correct that file, or set `kubeconfig` to another")])
     try:
         async with asyncio.timeout(DEADLINE_SECONDS), connect(config.kubeconfig) as client:
-            return await _ask(client, config, needs, found)
+            return await _ask(client, config, requirements, found)
     except (ApiError, TimeoutError) as error:
         cause = str(error) or f"no answer within {DEADLINE_SECONDS} s"
         return Seen([api.problem(f"{found.server}, with {found.source}: {cause}", _REACH)])
@@ -57,7 +57,7 @@ def _without_credentials(config: Config, cause: str) -> Finding:
 
 
 async def _ask(
-    client: Client, config: Config, needs: Needs, found: credentials.Credentials
+    client: Client, config: Config, requirements: Requirements, found: credentials.Credentials
 ) -> Seen:
     node = await identity.node_name(config.node_name, client)
     kubelet_node = await identity.kubelet_node(client)
@@ -73,7 +73,7 @@ async def _ask(
     if kubelet_node not in (None, node):
         text = f"{found.source} is for Node {kubelet_node!r}, and nodeName is {node!r}"
         findings.append(api.problem(text, "take nodeName out of the configuration"))
-    rules = [rule for rule in needs.rules if not _can_do_without(rule.kind, config)]
+    rules = [rule for rule in requirements.rules if not _can_do_without(rule.kind, config)]
     if kubelet_node and config.controllers.node_resource.scope == "node":
         rules = _as_kubelet(rules, kubelet_node)
     if denied := await _denied(client, rules):
@@ -82,7 +82,7 @@ async def _ask(
             "kube-system/device-agent or the group device-agents"
         )
         findings.append(api.problem(f"{found.source} may not {', '.join(denied)}", remedy))
-    if absent := [name for crd in needs.crds if (name := await _absent(client, crd))]:
+    if absent := [name for crd in requirements.crds if (name := await _absent(client, crd))]:
         findings.append(
             api.problem(f"the cluster lacks the CRDs {', '.join(absent)}; run {_APPLY}")
         )

@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from agent.cluster import credentials, x509
+from agent.aio.threads import in_thread
+from agent.cluster import credentials
 from agent.config import Config
-from agent.core.errors import AgentError
-from agent.core.threads import in_thread
-from agent.doctor.findings import Check, Finding
-from agent.telemetry.tls import ServingCertificate
+from agent.errors import AgentError
+from agent.manager.findings import Check, Finding
+from agent.tls import x509
+from agent.tls.serving import ServingCertificate
 
 NOTICE = timedelta(days=14)  # kubelet renews a one-year certificate with over a month to go
 

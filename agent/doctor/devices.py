@@ -6,18 +6,18 @@ from collections.abc import Iterator, Sequence
 from msgspec import Struct
 
 from agent.config import Config
-from agent.core.devices import Device
-from agent.doctor.findings import Check, Finding
+from agent.devices.model import Device
+from agent.manager.findings import Check, Finding
 from agent.plugins.fpga import modes, sysfs
 from agent.plugins.fpga.settings import FpgaSettings
-from agent.plugins.lvm.capacity import cut_pool
+from agent.plugins.lvm.capacity import partition_pool
 from agent.plugins.lvm.tool import LvmTool
 from agent.plugins.vgpu.hardware import Gpu, NvmlError, Session
 from agent.plugins.vgpu.host import library_problem, library_warning
 from agent.plugins.vgpu.nvml import SystemNvml
+from agent.plugins.vgpu.partitioning import HIDDEN, idle_overrides, partition_gpu
+from agent.plugins.vgpu.pci import nvidia_gpus
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.plugins.vgpu.slicing import HIDDEN, cut_gpu, idle_overrides
-from agent.service.hardware import nvidia_gpus
 
 vgpu, lvm, fpga = Check("vgpu"), Check("lvm"), Check("fpga")
 
@@ -45,9 +45,12 @@ def gpus(config: Config) -> Seen:
     findings += _judge_gpus(found, settings)
     if len(found) == len(described):
         findings += _unknown_to_driver(found, config)
-    cuts = [cut for gpu in found if (cut := cut_gpu(gpu, settings)).ids]
-    summary = f"{len(cuts)} of {len(found)} GPUs are served, as {sum(len(c.ids) for c in cuts)} IDs"
-    devices = [Device(name=cut.gpu.uuid, resource=cut.resource) for cut in cuts]
+    partitions = [partition for gpu in found if (partition := partition_gpu(gpu, settings)).ids]
+    ids = sum(len(partition.ids) for partition in partitions)
+    summary = f"{len(partitions)} of {len(found)} GPUs are served, as {ids} IDs"
+    devices = [
+        Device(name=partition.gpu.uuid, resource=partition.resource) for partition in partitions
+    ]
     return Seen(findings or [vgpu.ok(summary)], devices)
 
 
@@ -91,7 +94,7 @@ def _unknown_to_driver(found: Sequence[Gpu], config: Config) -> Iterator[Finding
 
 def _judge_gpus(found: Sequence[Gpu], settings: VgpuSettings) -> Iterator[Finding]:
     for gpu in found:
-        left_out = cut_gpu(gpu, settings).left_out
+        left_out = partition_gpu(gpu, settings).left_out
         if left_out and left_out != HIDDEN:
             # MIG is somebody's choice, and slices of no memory are nobody's.
             make = vgpu.warning if gpu.mig else vgpu.problem
@@ -104,18 +107,18 @@ async def pools(config: Config) -> Seen:
     if not settings.enabled or not settings.pools:
         return Seen([lvm.ok("no pools" if settings.enabled else "switched off")])
     scan = await LvmTool().scan()
-    cuts = [cut_pool(pool, scan, {}) for pool in settings.pools]
+    partitions = [partition_pool(pool, scan, {}) for pool in settings.pools]
     findings = []
-    for cut in cuts:
-        device = cut.device
+    for partition in partitions:
+        device = partition.device
         if not device.healthy:
             findings.append(lvm.problem(device.reason))
-        elif not cut.offered:
+        elif not partition.offered:
             text = f"{device.name} has nothing left to offer: {device.reason}"
             findings.append(lvm.warning(text, "free some space, or lower `reserved` or `unit`"))
         else:
             findings.append(lvm.ok(f"{device.name}: {device.description}"))
-    return Seen(findings, [cut.device for cut in cuts])
+    return Seen(findings, [partition.device for partition in partitions])
 
 
 def cards(config: Config) -> Seen:
@@ -123,9 +126,9 @@ def cards(config: Config) -> Seen:
     if not settings.enabled:
         return Seen([fpga.ok("switched off")])
     found = sysfs.scan(config.host.sysfs)
-    cut = modes.cut(found, settings.mode)
-    devices = [unit.device for unit in cut.units]
-    findings = [fpga.warning(reason) for reason in cut.left_out]
+    partition = modes.partition(found, settings.mode)
+    devices = [unit.device for unit in partition.units]
+    findings = [fpga.warning(reason) for reason in partition.left_out]
     findings += [
         fpga.problem(f"{d.name} is unhealthy: {d.reason}") for d in devices if not d.healthy
     ]

@@ -6,13 +6,14 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from agent.cluster.manifests import Needs
+from agent.aio.threads import in_thread
+from agent.cluster.runtime.manifests import Requirements
 from agent.config import Config, load_config
-from agent.core.errors import AgentError, ConfigError, describe
-from agent.core.threads import in_thread
 from agent.doctor import api, certificates, devices, kubelet, process, runtime, service
-from agent.doctor.findings import Check, Finding, must_fix
-from agent.kubelet.endpoint import KUBELET_SOCKET
+from agent.errors import AgentError, ConfigError, describe
+from agent.host.files import unwritable
+from agent.kubelet.sockets import KUBELET_SOCKET
+from agent.manager.findings import Check, Finding, must_fix
 
 T = TypeVar("T")
 
@@ -22,14 +23,16 @@ DEADLINE_SECONDS = 15
 configuration = Check("configuration")
 
 
-async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -> list[Finding]:
+async def examine(
+    config_file: Path, collect_requirements: Callable[[Config], Requirements]
+) -> list[Finding]:
     try:
         config = load_config(config_file)
     except ConfigError as error:
         problems = [configuration.problem(problem) for problem in error.problems]
         return problems + await _blocking("service", lambda: service.check(config_file, None))
 
-    if os.geteuid() != 0 and process.unwritable(config.runtime_dir):
+    if os.geteuid() != 0 and unwritable(config.runtime_dir):
         # Every other check would find a fault that is not there.
         text = "only root sees kubelet's sockets, the disks and the agent; run this with sudo"
         return [_about_file(config_file), process.agent.problem(text)]
@@ -38,7 +41,7 @@ async def examine(config_file: Path, collect_needs: Callable[[Config], Needs]) -
     running = status is not None or must_fix(about_agent)  # one that hangs keeps its ports
     kubelet_pid = kubelet.listener(config.kubelet.device_plugin_dir / KUBELET_SOCKET)
     server, gpus, pools, cards = await asyncio.gather(
-        _bounded("api", api.look(config, collect_needs(config)), api.Seen),
+        _bounded("api", api.look(config, collect_requirements(config)), api.Seen),
         _bounded("vgpu", in_thread(lambda: devices.gpus(config), name="vgpu"), devices.Seen),
         _bounded("lvm", devices.pools(config), devices.Seen),
         _bounded("fpga", in_thread(lambda: devices.cards(config), name="fpga"), devices.Seen),

@@ -13,17 +13,17 @@ from pathlib import Path
 import msgspec
 
 from agent.config import Config
-from agent.core.devices import Device
-from agent.core.errors import AgentError
-from agent.core.peer import peer_of
-from agent.doctor.findings import Check, Finding
+from agent.devices.model import Device
+from agent.errors import AgentError
+from agent.host.peer import peer_of
 from agent.kubelet.checkpoint import FILE_NAME, Checkpoint
-from agent.kubelet.endpoint import KUBELET_SOCKET
 from agent.kubelet.pod_resources import PodResources
+from agent.kubelet.sockets import KUBELET_SOCKET
+from agent.manager.findings import Check, Finding
 from agent.plugins.fpga import names as fpga
 from agent.plugins.lvm.capacity import number_of
 from agent.plugins.vgpu import predecessor
-from agent.plugins.vgpu.slicing import gpu_named_by
+from agent.plugins.vgpu.partitioning import gpu_named_by
 from agent.service.starter import find_other_pod_resources_socket
 
 OLDEST_VERSION = (1, 30)

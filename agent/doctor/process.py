@@ -1,19 +1,18 @@
 """The agent itself: what a running one complains of, and what would stop a new one."""
 
 import errno
-import os
 import socket
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from agent import __version__
 from agent.config import Config
-from agent.core.devices import Device
-from agent.core.errors import AgentError
-from agent.core.settings import Address
-from agent.doctor.findings import Check, Finding
-from agent.telemetry.control import NotRunningError, fetch_status
-from agent.telemetry.status import ResourceStatus, Status
+from agent.devices.model import Device
+from agent.errors import AgentError
+from agent.host.files import unwritable
+from agent.manager.findings import Check, Finding
+from agent.settings.types import Address
+from agent.status.control import NotRunningError, fetch_status
+from agent.status.model import ResourceStatus, Status
 
 agent = Check("agent")
 
@@ -54,16 +53,6 @@ def check_host(config: Config, *, running: bool) -> Iterator[Finding]:
         yield from _port(key, address)
 
 
-def unwritable(directory: Path) -> str:
-    """Say what keeps us from writing in the directory, or from making it."""
-    nearest = next(path for path in (directory, *directory.parents) if os.path.lexists(path))
-    if not nearest.is_dir():
-        return f"cannot be used, as {nearest} is not a directory"
-    if not os.access(nearest, os.W_OK):
-        return f"cannot be written, as {nearest} is read-only"
-    return ""
-
-
 def _port(key: str, address: Address) -> Iterator[Finding]:
     family = socket.AF_INET6 if ":" in (address.host or "") else socket.AF_INET
     try:
@@ -91,11 +80,11 @@ def _complaints(status: Status) -> Iterator[Finding]:
         )
     for resource in status.resources:
         yield from _about_resource(resource)
-    for part in status.parts:
-        if not part.up:
-            yield agent.problem(f"{part.name} is down: {part.error}")
-        for warning in part.report.warnings if part.report else ():
-            yield agent.warning(f"{part.name}: {warning}")
+    for component in status.parts:
+        if not component.up:
+            yield agent.problem(f"{component.name} is down: {component.error}")
+        for warning in component.report.warnings if component.report else ():
+            yield agent.warning(f"{component.name}: {warning}")
     for name in status.cordons:
         yield agent.warning(f"{name} is cordoned; when it is fit: `device-agent uncordon {name}`")
 

@@ -9,10 +9,10 @@ from msgspec.structs import replace
 from agent.config import Config
 from agent.controllers.node_resource.local import cgroups
 from agent.doctor.devices import Seen
-from agent.doctor.findings import Check, Finding
-from agent.doctor.process import unwritable
-from agent.doctor.runtime_settings import Runtime, find_runtime, read_toml
-from agent.plugins.vgpu.answers import CDI_KIND
+from agent.host.container_runtime import Runtime, find_runtime, read_toml
+from agent.host.files import unwritable
+from agent.manager.findings import Check, Finding
+from agent.plugins.vgpu.edits import CDI_KIND
 from agent.plugins.vgpu.host import prepare_host
 
 TOOLKIT_SETTINGS = Path("/etc/nvidia-container-runtime/config.toml")

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from agent.doctor.findings import Check, Finding
+from agent.manager.findings import Check, Finding
 from agent.service import program, systemctl, unit
 
 service = Check("service")

@@ -13,8 +13,8 @@ import aiofiles
 import msgspec
 import structlog
 
-from agent.core.devices import Answer, DeviceNode, Holding, Mount
-from agent.core.errors import AgentError
+from agent.devices.model import Allocation, ContainerEdits, DeviceNode, Mount
+from agent.errors import AgentError
 from agent.kubelet.api import v1beta1
 
 log = structlog.get_logger()
@@ -36,7 +36,7 @@ class _Entry(msgspec.Struct):
     ids: dict[str, list[str] | None] | list[str] | None = msgspec.field(
         name="DeviceIDs", default=None
     )
-    answer: str | None = msgspec.field(name="AllocResp", default=None)
+    edits: str | None = msgspec.field(name="AllocResp", default=None)
 
 
 class _Data(msgspec.Struct):
@@ -50,10 +50,12 @@ class _File(msgspec.Struct):
 class Checkpoint:
     def __init__(self, directory: Path) -> None:
         self.path = directory / FILE_NAME
-        self._answers: dict[str, Answer] = {}  # of the last read; decoding them is the slow part
+        self._edits: dict[
+            str, ContainerEdits
+        ] = {}  # of the last read; decoding them is the slow part
         self._reading: asyncio.Task[bytes | None] | None = None
 
-    async def read(self) -> list[Holding] | None:
+    async def read(self) -> list[Allocation] | None:
         """Return the entries in a fixed order, or None if there is no file."""
         # aiofiles cannot abandon a read. One that hangs is waited for again, and not repeated.
         if self._reading is None or self._reading.done():
@@ -72,25 +74,27 @@ class Checkpoint:
         except OSError as error:
             raise CheckpointError(f"cannot read {self.path}: {error.strerror}") from error
 
-    def parse(self, content: bytes) -> list[Holding]:
+    def parse(self, content: bytes) -> list[Allocation]:
         try:
             entries = msgspec.json.decode(content, type=_File).data.entries or []
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             raise CheckpointError(f"{self.path} is corrupt ({error})") from None
-        texts = {entry.answer or "" for entry in entries}
-        self._answers = {text: self._answers.get(text) or _answer(text) for text in texts}
-        holdings = [
-            Holding(
+        texts = {entry.edits or "" for entry in entries}
+        self._edits = {text: self._edits.get(text) or _edits(text) for text in texts}
+        allocations = [
+            Allocation(
                 pod_uid=entry.pod_uid,
                 container=entry.container,
                 resource=entry.resource,
                 ids=_ids(entry),
-                answer=self._answers[entry.answer or ""],
+                answer=self._edits[entry.edits or ""],
             )
             for entry in entries
         ]
-        holdings.sort(key=lambda holding: (holding.pod_uid, holding.container, holding.resource))
-        return [holding for holding in holdings if holding.ids]
+        allocations.sort(
+            key=lambda allocation: (allocation.pod_uid, allocation.container, allocation.resource)
+        )
+        return [allocation for allocation in allocations if allocation.ids]
 
 
 def _ids(entry: _Entry) -> tuple[str, ...]:
@@ -98,10 +102,10 @@ def _ids(entry: _Entry) -> tuple[str, ...]:
     return tuple(sorted({device_id for ids in lists for device_id in ids or ()}))
 
 
-def _answer(text: str) -> Answer:
+def _edits(text: str) -> ContainerEdits:
     try:
         stored = v1beta1.ContainerAllocateResponse().parse(base64.b64decode(text, validate=True))
-        answer = Answer(
+        edits = ContainerEdits(
             envs=stored.envs,
             mounts=tuple(Mount(m.container_path, m.host_path, m.read_only) for m in stored.mounts),
             device_nodes=tuple(
@@ -111,7 +115,7 @@ def _answer(text: str) -> Answer:
             cdi_devices=tuple(device.name for device in stored.cdi_devices),
         )
         # betterproto puts a number where a string belongs if the bytes say so.
-        return msgspec.convert(msgspec.to_builtins(answer), Answer)
+        return msgspec.convert(msgspec.to_builtins(edits), ContainerEdits)
     except Exception as error:  # betterproto has no error type of its own
         log.warning("a stored answer is undecodable; its IDs stay held", error=repr(error))
-        return Answer()
+        return ContainerEdits()

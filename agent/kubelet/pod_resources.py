@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from agent.core.devices import Holding
-from agent.core.errors import AgentError
+from agent.devices.model import Allocation
+from agent.errors import AgentError
 from agent.kubelet.api import v1
 from agent.kubelet.sockets import CALL_FAILURES, call, explain_failure
 
@@ -25,13 +25,13 @@ class PodListing(Struct, frozen=True):
     holders: dict[tuple[str, str], PodName]
     """By resource and ID. What only an ordinary init container held is not listed."""
 
-    def as_holdings(self) -> list[Holding]:
+    def as_allocations(self) -> list[Allocation]:
         """What can be known without the checkpoint: no answers, and names in place of UIDs."""
         ids: dict[tuple[PodName, str], list[str]] = {}
         for (resource, device_id), pod in sorted(self.holders.items()):
             ids.setdefault((pod, resource), []).append(device_id)
         return [
-            Holding(pod_uid="/".join(pod), container="", resource=resource, ids=tuple(held))
+            Allocation(pod_uid="/".join(pod), container="", resource=resource, ids=tuple(held))
             for (pod, resource), held in ids.items()
         ]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from agent.core.settings import Duration, Section
+from agent.settings.types import Duration, Section
 
 
 class KubeletSettings(Section, frozen=True):

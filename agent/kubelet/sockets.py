@@ -15,14 +15,26 @@ from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 from grpclib.protocol import H2Protocol
 from grpclib.server import Server
 
-from agent.kubelet.codec import BytesCodec
-
 log = structlog.get_logger()
+
+KUBELET_SOCKET = "kubelet.sock"
 
 CALL_FAILURES = (OSError, GRPCError, ProtocolError, StreamTerminatedError)
 """All the ways in which a call to kubelet fails. A timeout is an OSError."""
 
 SocketId = tuple[int, int]
+
+
+class BytesCodec(CodecBase):
+    """Lets a grpclib handler take and give encoded messages."""
+
+    __content_subtype__ = "proto"
+
+    def encode(self, message: Any, message_type: Any) -> bytes:
+        return bytes(message)
+
+    def decode(self, data: bytes, message_type: Any) -> bytes:
+        return data
 
 
 def socket_id(path: Path) -> SocketId | None:

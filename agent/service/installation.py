@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from agent.config import load_config
-from agent.core.errors import AgentError
-from agent.core.files import write_atomically
+from agent.errors import AgentError
+from agent.host.files import write_atomically
 from agent.service import program, unit
 from agent.service.starter import starter_config, survey_host
 from agent.service.steps import Step
@@ -24,7 +24,7 @@ from agent.service.systemctl import (
     running_build,
     systemctl,
 )
-from agent.telemetry.terminal import printable
+from agent.status.terminal import printable
 
 
 def plan_install(command: Path, config_file: Path) -> list[Step]:

@@ -6,9 +6,9 @@ from pathlib import Path
 import yaml
 
 from agent.config import Config, load_config
-from agent.core.errors import ConfigError
-from agent.core.yaml_document import read_document
-from agent.telemetry.control import SOCKET_NAME
+from agent.errors import ConfigError
+from agent.settings.document import read_document
+from agent.status.control import SOCKET_NAME
 
 
 def find_runtime_dir(config_file: Path) -> tuple[Path, str]:

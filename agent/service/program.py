@@ -10,10 +10,10 @@ import sysconfig
 from pathlib import Path
 
 import agent
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 
 PACKAGE = Path(agent.__file__).parent
-_STARTING_MODULES = "agent.app, agent.telemetry.http, agent.cluster.session"
+_STARTING_MODULES = "agent.app, agent.status.http, agent.cluster.runtime.session"
 
 
 def find_command() -> Path:

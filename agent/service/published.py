@@ -7,13 +7,13 @@ from agent.cluster.client import connect
 from agent.config import Config
 from agent.controllers.node_report import unpublish as node_report
 from agent.controllers.node_resource import unpublish as node_resource
-from agent.telemetry.control import NotRunningError, fetch_status
+from agent.status.control import NotRunningError, fetch_status
 
 
-def running_parts(config: Config) -> set[str]:
+def running_components(config: Config) -> set[str]:
     """The parts of the running agent, which would publish again. Empty if none runs."""
     try:
-        return {part.name for part in fetch_status(config.runtime_dir).parts}
+        return {component.name for component in fetch_status(config.runtime_dir).parts}
     except NotRunningError:
         return set()
 

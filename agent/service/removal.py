@@ -5,12 +5,12 @@ import contextlib
 from collections import Counter
 
 from agent.config import Config
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.service import unit
 from agent.service.steps import Step
 from agent.service.systemctl import systemctl
-from agent.telemetry.control import fetch_status
-from agent.telemetry.status_text import name_holder
+from agent.status.control import fetch_status
+from agent.status.text import name_holder
 
 
 def plan_uninstall() -> list[Step]:
@@ -41,19 +41,19 @@ async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
     from agent.plugins.fpga.names import PREFIX
 
     ours = config.plugins.vgpu.resource_names | {p.resource for p in config.plugins.lvm.pools}
-    holdings, listing = None, None
+    allocations, listing = None, None
     with contextlib.suppress(AgentError):
-        holdings = await Checkpoint(config.kubelet.device_plugin_dir).read()
+        allocations = await Checkpoint(config.kubelet.device_plugin_dir).read()
         listing = await PodResources(config.kubelet.pod_resources_socket).list()
     held: Counter[tuple[str, str]] = Counter()
-    for holding in holdings or ():
+    for allocation in allocations or ():
         # The checkpoint keeps pods that have ended, so kubelet's own list decides if there is one.
-        pod = listing and listing.holders.get((holding.resource, holding.ids[0]))
-        if (holding.resource in ours or holding.resource.startswith(PREFIX)) and (
+        pod = listing and listing.holders.get((allocation.resource, allocation.ids[0]))
+        if (allocation.resource in ours or allocation.resource.startswith(PREFIX)) and (
             pod or not listing
         ):
-            name = "/".join(pod) if pod else f"pod {holding.pod_uid}"
-            held[f"{name} ({holding.container})", holding.resource] += len(holding.ids)
+            name = "/".join(pod) if pod else f"pod {allocation.pod_uid}"
+            held[f"{name} ({allocation.container})", allocation.resource] += len(allocation.ids)
     return held
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from msgspec import Struct
 
 from agent.config import Config
-from agent.core.quantity import approximate_bytes
-from agent.core.settings import SettingError
 from agent.plugins.fpga import sysfs
 from agent.plugins.lvm.groups import LvmError, VolumeGroup
 from agent.plugins.lvm.settings import Pool
 from agent.plugins.lvm.tool import LvmTool
-from agent.service.hardware import nvidia_gpus
+from agent.plugins.vgpu.pci import nvidia_gpus
+from agent.quantity import approximate_bytes
+from agent.settings.types import SettingError
 
 # The distributions that give kubelet another --root-dir.
 POD_RESOURCES_SOCKETS = (

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from msgspec import Struct
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 
 
 class Step(Struct, frozen=True):

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.service.unit import BUILD_VARIABLE, NAME
 
 DEADLINE_SECONDS = 60  # a restart takes at most the unit's TimeoutStopSec and TimeoutStartSec

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import agent
 from agent import DEFAULT_CONFIG
-from agent.core.errors import AgentError
-from agent.core.files import write_atomically
+from agent.errors import AgentError
+from agent.host.files import write_atomically
 from agent.service.steps import Step
 
 NAME = "device-agent.service"

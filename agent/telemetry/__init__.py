@@ -1,1 +1,1 @@
-"""How the agent explains itself: logs, metrics, HTTP routes and status."""
+"""Logs and metrics."""

@@ -5,7 +5,7 @@ import contextlib
 import atheris
 
 with atheris.instrument_imports(include=["agent"]):
-    from agent.kubelet import codec
+    from agent.kubelet.deviceplugin import codec
 
 from agent.kubelet.api import v1beta1 as api
 from tests.fuzz.harness import fuzz

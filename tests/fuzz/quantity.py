@@ -5,8 +5,8 @@ import contextlib
 import atheris
 
 with atheris.instrument_imports(include=["agent"]):
-    from agent.core.quantity import parse_quantity
-    from agent.core.settings import Size
+    from agent.quantity import parse_quantity
+    from agent.settings.types import Size
 
 from tests.fuzz.harness import fuzz
 

@@ -8,14 +8,15 @@ import time
 import pytest
 import yaml
 
-from agent.cluster import identity, lease
-from agent.cluster.cache import State
+from agent.cluster import identity
 from agent.cluster.client import connect
 from agent.cluster.errors import ConflictError, ForbiddenError
 from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, SELF_REVIEWS, Kind
-from agent.cluster.manifests import crd
 from agent.cluster.records import Meta, Node, Record
-from agent.cluster.session import Cluster
+from agent.cluster.runtime import lease
+from agent.cluster.runtime.cache import State
+from agent.cluster.runtime.manifests import crd
+from agent.cluster.runtime.session import Cluster
 from agent.telemetry.metrics import Metrics
 from tests.support.cluster.control_plane import certificate_user
 from tests.support.cluster.pki import Authority
@@ -78,8 +79,8 @@ async def test_kubelets_credentials_serve_its_own_node_and_no_more(api):
 
 
 async def test_informer_pages_and_catches_up_after_an_outage(api, monkeypatch):
-    monkeypatch.setattr("agent.cluster.informer.PAGE_SIZE", 2)
-    monkeypatch.setattr("agent.cluster.informer.LONGEST_RETRY_SECONDS", 0.8)
+    monkeypatch.setattr("agent.cluster.runtime.informer.PAGE_SIZE", 2)
+    monkeypatch.setattr("agent.cluster.runtime.informer.LONGEST_RETRY_SECONDS", 0.8)
     for name in "abcde":
         add_pod(api, name)
     async with session(api.node_kubeconfig()) as cluster, cluster.own_pods() as pods:
@@ -97,7 +98,7 @@ async def test_informer_pages_and_catches_up_after_an_outage(api, monkeypatch):
 
 
 async def test_crd_may_come_and_go(api, monkeypatch):
-    monkeypatch.setattr("agent.cluster.informer.ABSENT_POLL_SECONDS", 0.1)
+    monkeypatch.setattr("agent.cluster.runtime.informer.ABSENT_POLL_SECONDS", 0.1)
     things = Kind("example.com", "v1", "Thing", "things")
     async with (
         session(api.admin_kubeconfig) as cluster,

@@ -5,13 +5,13 @@ import asyncio
 import pytest
 import yaml
 
-from agent.cluster.admission import Verdict
 from agent.cluster.kinds import PODS
-from agent.cluster.manifests import Webhook, render_webhooks
-from agent.cluster.settings import WebhookServerSettings
-from agent.cluster.webhook import WebhookServer
-from agent.core.settings import Address
+from agent.cluster.runtime.manifests import Webhook, render_webhooks
+from agent.settings.types import Address
 from agent.telemetry.metrics import Metrics
+from agent.webhooks.admission import AdmissionResponse
+from agent.webhooks.server import WebhookServer
+from agent.webhooks.settings import WebhookServerSettings
 from tests.support.cluster.pods import container, pod_manifest
 from tests.support.fpga import AF_NLB0, AF_NLB3, ARRIA10, NLB3, REGION
 from tests.support.fpga_mappings import function, region, start_webhook, try_pod, wait_mapped
@@ -157,7 +157,9 @@ async def test_what_a_later_webhook_adds_is_reviewed_too(api, make_agent):
     def inject(request):
         amounts = {"fpga.intel.com/nlb0": "1"}
         sidecar = {"name": "sidecar", "image": "x", "resources": {"limits": amounts}}
-        return Verdict(patch=[{"op": "add", "path": "/spec/initContainers", "value": [sidecar]}])
+        return AdmissionResponse(
+            patch=[{"op": "add", "path": "/spec/initContainers", "value": [sidecar]}]
+        )
 
     def sidecar_limits():
         spec = try_pod(api, pod_manifest("probe", {"fpga.intel.com/nlb0": 1})).json()["spec"]

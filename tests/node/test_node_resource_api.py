@@ -8,11 +8,11 @@ from datetime import datetime
 import pytest
 
 from agent.cluster.client import connect
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_resource.controller import NodeResource
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.node_resource.unpublish import unpublish
-from agent.core.quantity import parse_quantity
+from agent.quantity import parse_quantity
 from agent.telemetry.metrics import Metrics
 from tests.support.node_resource import (
     BATCH_CPU,

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from agent.core.quantity import parse_quantity
+from agent.quantity import parse_quantity
 from tests.support.cluster.pods import container, pod_manifest
 from tests.support.node_resource import BATCH_CPU, BATCH_MEMORY, KOORD, MID_CPU
 from tests.support.systemd import UNIT_DIR

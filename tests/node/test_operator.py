@@ -9,13 +9,13 @@ import tarfile
 import pytest
 import yaml
 
-from agent.cluster.admission import Verdict
 from agent.cluster.kinds import DAEMON_SETS
-from agent.cluster.manifests import Webhook, render_webhooks
-from agent.cluster.settings import WebhookServerSettings
-from agent.cluster.webhook import WebhookServer
-from agent.core.settings import Address
+from agent.cluster.runtime.manifests import Webhook, render_webhooks
+from agent.settings.types import Address
 from agent.telemetry.metrics import Metrics
+from agent.webhooks.admission import AdmissionResponse
+from agent.webhooks.server import WebhookServer
+from agent.webhooks.settings import WebhookServerSettings
 from tests.support.cluster.image import IDLE, write_image
 from tests.support.fpga import one_card
 from tests.support.operator import (
@@ -27,7 +27,7 @@ from tests.support.operator import (
 )
 from tests.support.wait import eventually, wait_for_value, wait_until
 from tests.unit.cluster.server import running
-from tests.unit.operator.objects import custom_resource, fresh, init_image, pod_of
+from tests.unit.controllers.operator.objects import custom_resource, fresh, init_image, pod_of
 
 KINDS = ("dlb", "dsa", "fpga", "gpu", "iaa", "npu", "qat", "sgx")
 
@@ -293,7 +293,7 @@ def test_daemon_set_that_is_orphaned_on_purpose_stays(api, make_agent):
 async def test_admission_policy_that_edits_daemon_sets_is_not_fought(api, make_agent):
     def stamp(request):
         path = "/spec/template/spec/containers/0/env/-"
-        return Verdict(
+        return AdmissionResponse(
             patch=[{"op": "add", "path": path, "value": {"name": "X", "value": request.uid}}]
         )
 

@@ -17,7 +17,7 @@ from tests.support.operator import (
     operator_kubeconfig,
 )
 from tests.support.wait import wait_until
-from tests.unit.operator.objects import custom_resource
+from tests.unit.controllers.operator.objects import custom_resource
 
 
 class Cable(socketserver.ThreadingTCPServer):

@@ -31,7 +31,7 @@ def agent(make_agent, gpus, tmp_path):
     return make_agent({"host": fpgas.host}, gpus.env)
 
 
-def restarted_parts(agent):
+def restarted_components(agent):
     entries = map(json.loads, agent.log().splitlines())
     return [entry["part"] for entry in entries if entry["event"].startswith("settings changed")]
 
@@ -55,7 +55,7 @@ def test_without_credentials_the_api_client_is_never_imported(agent):
 def test_a_reload_restarts_only_what_changed(agent):
     agent.start().reload({"plugins": {"vgpu": {"splitCount": 3}}, "log": {"level": "debug"}})
     agent.wait_metric(DEVICES, 6, resource=GPU, health="healthy")
-    assert restarted_parts(agent) == ["vgpu"]
+    assert restarted_components(agent) == ["vgpu"]
     assert agent.notifications.count("RELOADING=1") == 1
 
 
@@ -64,7 +64,7 @@ def test_a_bad_file_keeps_the_old_configuration_and_sets_a_gauge(agent):
     assert (agent.metric(RELOADED), agent.metric(DEVICES, resource=GPU)) == (0, 2)
     assert "plugins.vgpu.splitCount" in agent.log()
     agent.reload({"plugins": {"vgpu": {"splitCount": 1}}})
-    assert (agent.metric(RELOADED), restarted_parts(agent)) == (1, [])
+    assert (agent.metric(RELOADED), restarted_components(agent)) == (1, [])
 
 
 def test_a_bad_file_at_start_exits_78_without_a_traceback(agent):

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from agent.core.quantity import parse_quantity
+from agent.quantity import parse_quantity
 
 BINARY = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]
 DECIMAL = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"]

@@ -153,7 +153,7 @@ def raised_levels(levels, first):
             yield f"{name}: {levels[name]}, up from {first[name]}"
 
 
-def ailing_parts(samples):
+def failing_components(samples):
     """A level that is low because a part is down would prove nothing."""
     sound = {
         "device_agent_ready": 1,

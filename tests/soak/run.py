@@ -108,7 +108,7 @@ class Soak:
             *checks.leaks(rig.workload.tenants.values(), bookings, rig.pod_resources(), samples),
             *checks.wrong_list(checkpoint.healthy, rig.expected(), bookings),
             *checks.raised_levels(outcome.levels, self._first_levels or outcome.levels),
-            *checks.ailing_parts(samples),
+            *checks.failing_components(samples),
         ]
 
     def _populate(self):

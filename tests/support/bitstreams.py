@@ -5,7 +5,7 @@ import json
 import struct
 import uuid
 
-from agent.demo.fpga_tree import ARRIA10, NLB0
+from agent.plugins.fpga.simulator import ARRIA10, NLB0
 
 MAGIC = bytes.fromhex("58 65 6f 6e 46 50 47 41 b7 47 42 53 76 30 30 31")
 OPENCL_AFU = "18b79ffa2ee54aa096ef4230dafacb5f"

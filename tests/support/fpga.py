@@ -5,8 +5,8 @@ import stat
 import subprocess
 from pathlib import Path
 
-from agent.demo.fpga_tree import ARRIA10, NLB0, NLB3, FpgaTree, write_attribute
 from agent.plugins.fpga.names import af_resource, region_resource
+from agent.plugins.fpga.simulator import ARRIA10, NLB0, NLB3, FpgaTree, write_attribute
 from tests.support.needs import need_programs
 
 STRATIX10 = "bfac4d851ee856fe8c95865ce1bbaa2d"

@@ -2,7 +2,7 @@
 
 import yaml
 
-from agent.demo.fpga_tree import ARRIA10, NLB0
+from agent.plugins.fpga.simulator import ARRIA10, NLB0
 from tests.support.cluster.pods import pod_manifest
 from tests.support.wait import wait_until
 

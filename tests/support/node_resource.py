@@ -10,9 +10,9 @@ import msgspec
 from agent.cluster.records import Node, Pod
 from agent.controllers.node_resource import objects
 from agent.controllers.node_resource.model import Inputs
-from agent.controllers.node_resource.pods import pod_facts
+from agent.controllers.node_resource.pod_facts import pod_facts
 from agent.controllers.node_resource.strategy import read_colocation, strategy_for
-from agent.core.settings import Paths
+from agent.settings.types import Paths
 
 BATCH_CPU, BATCH_MEMORY = "kubernetes.io/batch-cpu", "kubernetes.io/batch-memory"
 MID_CPU, MID_MEMORY = "kubernetes.io/mid-cpu", "kubernetes.io/mid-memory"

@@ -3,16 +3,17 @@
 import asyncio
 import contextlib
 
+from agent.aio.topic import Topic
 from agent.controllers.allocations.controller import Allocations
-from agent.core.bus import Topic
-from agent.core.devices import Answer, Device, Holding, Inventory, Stake, mark
-from agent.core.errors import AllocationError
-from agent.core.lock import NodeLock
-from agent.core.offering import Offering, PluginRunner, Roster
-from agent.core.parts import Parts
-from agent.core.topics import Bus
 from agent.demo.kubelet import SimulatedKubelet
-from agent.kubelet.host import PluginHost
+from agent.devices.model import Allocation, ContainerEdits, Device, DeviceShare, Inventory, mark
+from agent.devices.publisher import ListPublisher
+from agent.devices.registry import PluginRegistry, PluginRunner
+from agent.devices.topics import Bus
+from agent.errors import AllocationError
+from agent.host.lock import NodeLock
+from agent.kubelet.deviceplugin.manager import DevicePluginManager
+from agent.manager.components import Components
 from agent.telemetry.metrics import Metrics
 
 TOYS = "example.com/toy"
@@ -24,9 +25,9 @@ def toy(name, count=2, resource=TOYS, **fields):
     return Device(name=name, resource=resource, ids=ids, terms=f"{count} parts", **fields)
 
 
-def holding(*ids, uid="pod-1", terms="2 parts", resource=TOYS, container="main"):
-    answer = Answer(annotations={mark("toy", resource): terms} if terms else {})
-    return Holding(pod_uid=uid, container=container, resource=resource, ids=ids, answer=answer)
+def allocation(*ids, uid="pod-1", terms="2 parts", resource=TOYS, container="main"):
+    answer = ContainerEdits(annotations={mark("toy", resource): terms} if terms else {})
+    return Allocation(pod_uid=uid, container=container, resource=resource, ids=ids, answer=answer)
 
 
 class ToyPlugin:
@@ -52,7 +53,7 @@ class ToyPlugin:
 
     def stakes(self, held):
         terms = held.answer.annotations.get(mark(self.name, held.resource), "")
-        return [Stake(device=i.rpartition("-")[0], ids=(i,), terms=terms) for i in held.ids]
+        return [DeviceShare(device=i.rpartition("-")[0], ids=(i,), terms=terms) for i in held.ids]
 
     async def allocate(self, resource, ids):
         devices = {device.name: device for device in self.found.value.devices}
@@ -60,7 +61,7 @@ class ToyPlugin:
         if device is None:
             raise AllocationError(f"there is no toy {ids[0]}")
         annotations = {mark(self.name, resource): device.terms}
-        return Answer(envs={"TOYS": ",".join(ids)}, annotations=annotations)
+        return ContainerEdits(envs={"TOYS": ",".join(ids)}, annotations=annotations)
 
     def fewer_ids(self, resource):
         return "lower plugins.toy.count"
@@ -71,11 +72,11 @@ class ToyNode:
         self.root = root
         self.directory = root / "plugins"
         self.kubelet = SimulatedKubelet(self.directory, root / "pods.sock")
-        self.parts = Parts()
+        self.components = Components()
 
     async def start_agent(self, *plugins, grace=300):
-        self.bus, self.metrics, self.roster = Bus(), Metrics(), Roster()
-        keep, bus, metrics = self.parts.keep, self.bus, self.metrics
+        self.bus, self.metrics, self.registry = Bus(), Metrics(), PluginRegistry()
+        keep, bus, metrics = self.components.keep, self.bus, self.metrics
         self.allocations = await keep(
             "allocations",
             Allocations,
@@ -85,20 +86,20 @@ class ToyNode:
             bus,
             metrics,
         )
-        await keep("offers", Offering, self.root / "run", grace, self.roster, bus)
+        await keep("offers", ListPublisher, self.root / "run", grace, self.registry, bus)
         self.host = await keep(
-            "host", PluginHost, self.directory, NodeLock(), self.roster, bus, metrics
+            "host", DevicePluginManager, self.directory, NodeLock(), self.registry, bus, metrics
         )
         await self.allocations.loaded.wait()
         for plugin in plugins:
             await self.run_plugin(plugin)
 
     async def run_plugin(self, plugin, *, enabled=True):
-        recipe = (lambda: plugin, (), enabled, self.roster, self.bus)
-        await self.parts.keep(plugin.name, PluginRunner, *recipe)
+        recipe = (lambda: plugin, (), enabled, self.registry, self.bus)
+        await self.components.keep(plugin.name, PluginRunner, *recipe)
 
     async def stop_agent(self):
-        await asyncio.gather(*map(self.parts.drop, list(self.parts.built)))
+        await asyncio.gather(*map(self.components.drop, list(self.components.built)))
 
     async def wait_list(self, expected, resource=TOYS):
         with contextlib.suppress(TimeoutError):

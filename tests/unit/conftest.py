@@ -3,7 +3,13 @@ from pathlib import Path
 
 import pytest
 
+from agent.telemetry.metrics import Metrics
 from tests.support.toy import ToyNode
+
+
+@pytest.fixture
+def metrics():
+    return Metrics()
 
 
 @pytest.fixture

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import structlog
 
+from agent.aio.topic import Wakeup, subscribe
 from agent.controllers.allocations.ledger import KnownPod, Ledger
-from agent.core.bus import Wakeup, subscribe
-from agent.core.report import Report
-from agent.core.store import Store, StoreError
-from agent.core.topics import Bus, KubeletStart
-from agent.core.watch import watch_directory
+from agent.devices.topics import Bus, KubeletStart
+from agent.host.store import Store, StoreError
+from agent.host.watch import watch_directory
 from agent.kubelet.checkpoint import FILE_NAME, Checkpoint, CheckpointError
 from agent.kubelet.pod_resources import PodListing, PodResources, PodResourcesError
+from agent.manager.report import Report
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -66,7 +66,7 @@ class Allocations:
             tasks.create_task(self._follow_pod_resources())
 
     def report(self) -> Report:
-        pods = {holding.pod_uid for holding in self._bus.holdings.value}
+        pods = {allocation.pod_uid for allocation in self._bus.allocations.value}
         sources = "kubelet and the API server" if self._pods_in_sync else "kubelet alone"
         return Report(
             summary=f"{len(pods)} {'pod holds' if len(pods) == 1 else 'pods hold'} devices, "
@@ -90,9 +90,9 @@ class Allocations:
             self._listing_wanted.set()
 
     def _publish(self) -> None:
-        before = self._bus.holdings.value
-        self._bus.holdings.publish(self._ledger.holdings())
-        if self._bus.holdings.value is not before:
+        before = self._bus.allocations.value
+        self._bus.allocations.publish(self._ledger.allocations())
+        if self._bus.allocations.value is not before:
             self._changed_at = time.monotonic()
             self._listing_wanted.set()
             self.pods_wanted.set()
@@ -122,14 +122,14 @@ class Allocations:
             self._read_errors.inc()
             # Not each time: if kubelet's own format is what we cannot read, that would be a loop.
             if is_retry or not self._problems["checkpoint"]:
-                self._doubt_checkpoint()
+                self._ask_for_resend()
             self._note("checkpoint", f"{error}; the last good state is kept until kubelet mends it")
             if not self._checkpoint_was_read:
                 await self._read_pod_resources()
             return CROSS_CHECK_SECONDS
         self._note("checkpoint", "")
-        if entries is None and self._bus.holdings.value and not is_retry:
-            self._doubt_checkpoint()
+        if entries is None and self._bus.allocations.value and not is_retry:
+            self._ask_for_resend()
             return MISSING_FILE_SECONDS
         self._checkpoint_was_read = True
         self._ledger.read_checkpoint(entries or (), time.monotonic())
@@ -153,7 +153,7 @@ class Allocations:
             )
             news = (doubted, listing and listing.pods, time.monotonic() // CROSS_CHECK_SECONDS)
             if doubted and news != last_news:
-                self._doubt_checkpoint()
+                self._ask_for_resend()
             last_news = news
             await self._remember_ended()
 
@@ -190,7 +190,7 @@ class Allocations:
             return None
         self._note("podResources", "")
         if stands_in and not self._checkpoint_was_read:
-            self._ledger.read_checkpoint(listing.as_holdings(), began)
+            self._ledger.read_checkpoint(listing.as_allocations(), began)
         unlisted = self._ledger.unlisted()
         self._ledger.read_pod_resources(listing, began)
         self._publish()
@@ -210,8 +210,8 @@ class Allocations:
         else:
             self._bus.readmitting.publish(True)
 
-    def _doubt_checkpoint(self) -> None:
-        self._bus.checkpoint_doubts.publish(self._bus.checkpoint_doubts.value + 1)
+    def _ask_for_resend(self) -> None:
+        self._bus.resends.publish(self._bus.resends.value + 1)
 
     def _note(self, source: str, problem: str) -> None:
         if problem and problem != self._problems[source]:

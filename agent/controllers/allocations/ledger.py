@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.core.devices import Holding
+from agent.devices.model import Allocation
 from agent.kubelet.pod_resources import PodListing, PodName
 
 _STATIC_UID = re.compile("[0-9a-f]{32}")  # a hash of the manifest, where others are UUIDs
@@ -31,7 +31,7 @@ class _Holder:
     """One pod of the checkpoint."""
 
     seen_at: float
-    entries: list[Holding] = field(default_factory=list)
+    entries: list[Allocation] = field(default_factory=list)
     name: PodName | None = None
     name_is_sure: bool = False
     """The API server gave the name. PodResources has no UIDs, so its names are matched by ID."""
@@ -55,7 +55,7 @@ class Ledger:
     def __init__(self) -> None:
         self._holders: dict[str, _Holder] = {}
 
-    def holdings(self) -> tuple[Holding, ...]:
+    def allocations(self) -> tuple[Allocation, ...]:
         return tuple(
             replace(entry, namespace=holder.name[0], pod=holder.name[1]) if holder.name else entry
             for holder in self._live().values()
@@ -88,8 +88,8 @@ class Ledger:
         """The UIDs that count as live although PodResources does not show their IDs."""
         return {uid for uid, holder in self._live().items() if holder.unlisted}
 
-    def read_checkpoint(self, entries: Iterable[Holding], now: float) -> None:
-        by_pod: dict[str, list[Holding]] = {}
+    def read_checkpoint(self, entries: Iterable[Allocation], now: float) -> None:
+        by_pod: dict[str, list[Allocation]] = {}
         for entry in entries:
             by_pod.setdefault(entry.pod_uid, []).append(entry)
         known, self._holders = self._holders, {}

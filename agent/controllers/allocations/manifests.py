@@ -1,8 +1,8 @@
 """What `allocations` needs from the cluster. Kubelet's own credentials have it already."""
 
 from agent.cluster.kinds import PODS
-from agent.cluster.manifests import WATCH, Needs, Rule
+from agent.cluster.runtime.manifests import WATCH, Requirements, Rule
 
 
-def needs() -> Needs:
-    return Needs(rules=(Rule(PODS, WATCH),))
+def requirements() -> Requirements:
+    return Requirements(rules=(Rule(PODS, WATCH),))

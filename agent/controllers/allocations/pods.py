@@ -3,12 +3,12 @@
 import asyncio
 
 from agent.cluster.records import Pod
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.allocations.controller import Allocations
 from agent.controllers.allocations.ledger import KnownPod
 
 
-class PodFeed:
+class PodSource:
     def __init__(self, allocations: Allocations, cluster: Cluster) -> None:
         self._allocations = allocations
         self._cluster = cluster

@@ -8,12 +8,9 @@ from typing import Any
 
 import structlog
 
-from agent.cluster.admission import Request, Verdict
-from agent.cluster.cache import State
-from agent.cluster.informer import Informer
-from agent.cluster.session import Cluster
-from agent.cluster.webhook import WebhookServer
-from agent.controllers.fpga_webhook.claims import RefusalError
+from agent.cluster.runtime.cache import State
+from agent.cluster.runtime.informer import Informer
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.fpga_webhook.manifests import PATH
 from agent.controllers.fpga_webhook.mappings import (
     FUNCTIONS,
@@ -23,10 +20,13 @@ from agent.controllers.fpga_webhook.mappings import (
     read_function,
     read_region,
 )
+from agent.controllers.fpga_webhook.requests import RefusalError
 from agent.controllers.fpga_webhook.review import review
 from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
-from agent.core.report import Report
+from agent.manager.report import Report
 from agent.telemetry.metrics import Metrics
+from agent.webhooks.admission import AdmissionResponse, Request
+from agent.webhooks.server import WebhookServer
 
 log = structlog.get_logger()
 
@@ -81,13 +81,15 @@ class FpgaWebhook:
             details={"mappings": len(self._mappings), "unusable": len(problems)},
         )
 
-    def _review(self, request: Request) -> Verdict:
+    def _review(self, request: Request) -> AdmissionResponse:
         try:
-            return Verdict(patch=review(request, self._mappings, waiting_for=self._waiting_for()))
+            return AdmissionResponse(
+                patch=review(request, self._mappings, waiting_for=self._waiting_for())
+            )
         except RefusalError as error:
             self._refusals.labels(error.reason).inc()
             log.debug("fpga pod refused", namespace=request.namespace, reason=str(error))
-            return Verdict(refusal=str(error))
+            return AdmissionResponse(refusal=str(error))
 
     def _waiting_for(self) -> str:
         for informer in self._informers:

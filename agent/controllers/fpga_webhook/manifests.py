@@ -5,7 +5,7 @@ replace the other under existing objects. `mappings` sets aside what they let th
 """
 
 from agent.cluster.kinds import PODS, Json, Kind
-from agent.cluster.manifests import WATCH, Needs, Rule, Webhook, crd
+from agent.cluster.runtime.manifests import WATCH, Requirements, Rule, Webhook, crd
 from agent.controllers.fpga_webhook.mappings import FUNCTIONS, REGIONS
 from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
 from agent.plugins.fpga.names import DOMAIN, PREFIX
@@ -33,8 +33,8 @@ _MODE = {
 }
 
 
-def needs(settings: FpgaWebhookSettings) -> Needs:
-    return Needs(
+def requirements(settings: FpgaWebhookSettings) -> Requirements:
+    return Requirements(
         rules=(Rule(FUNCTIONS, WATCH), Rule(REGIONS, WATCH)),
         crds=(
             _crd(FUNCTIONS, "af", {"mode": _MODE, "interfaceId": _INTERFACE_ID, "afuId": _AFU_ID}),

@@ -8,9 +8,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from agent.cluster.kinds import Json
-from agent.controllers.fpga_webhook.claims import Claim, RefusalError, read_claims, written_pairs
 from agent.controllers.fpga_webhook.mappings import Catalogue
 from agent.controllers.fpga_webhook.pod import Container, Pod
+from agent.controllers.fpga_webhook.requests import (
+    FpgaRequest,
+    RefusalError,
+    read_requests,
+    written_pairs,
+)
 from agent.plugins.fpga.names import AFU_VARIABLE, REGION_VARIABLE, region_resource
 
 # Reviews run on the loop that also answers kubelet, and before the API server validates the pod.
@@ -26,19 +31,19 @@ def patch_pod(pod: Pod, catalogue: Catalogue) -> list[Json]:
     patch: list[Json] = []
     for pointer, container in containers:
         try:
-            claims = read_claims(container, catalogue)
+            fpga_requests = read_requests(container, catalogue)
         except RefusalError as error:
             raise RefusalError(error.reason, f"container {container.name!r}: {error}") from None
-        patch += _rename_resources(pointer, claims)
-        patch += _set_variables(pointer, container, _wanted_variables(container, claims))
+        patch += _rename_resources(pointer, fpga_requests)
+        patch += _set_variables(pointer, container, _wanted_variables(container, fpga_requests))
     return patch
 
 
-def _rename_resources(pointer: str, claims: Sequence[Claim]) -> Iterator[Json]:
-    before = {claim.name: claim.count for claim in claims}
+def _rename_resources(pointer: str, fpga_requests: Sequence[FpgaRequest]) -> Iterator[Json]:
+    before = {wanted.name: wanted.count for wanted in fpga_requests}
     after: Counter[str] = Counter()
-    for claim in claims:
-        after[claim.resource] += claim.count
+    for wanted in fpga_requests:
+        after[wanted.resource] += wanted.count
     for side in ("limits", "requests"):
         parent = f"{pointer}/resources/{side}"
         for name in before:
@@ -49,10 +54,14 @@ def _rename_resources(pointer: str, claims: Sequence[Claim]) -> Iterator[Json]:
                 yield {"op": "add", "path": f"{parent}/{_escape(name)}", "value": str(count)}
 
 
-def _wanted_variables(container: Container, claims: Sequence[Claim]) -> dict[str, str | None]:
-    checked = {claim.name for claim in claims if claim.mode == "region" and not claim.added}
+def _wanted_variables(
+    container: Container, fpga_requests: Sequence[FpgaRequest]
+) -> dict[str, str | None]:
+    checked = {
+        wanted.name for wanted in fpga_requests if wanted.mode == "region" and not wanted.added
+    }
     pairs = [p for p in written_pairs(container) if region_resource(p.interface_id) in checked]
-    pairs += [claim.added for claim in claims if claim.added for _ in range(claim.count)]
+    pairs += [wanted.added for wanted in fpga_requests if wanted.added for _ in range(wanted.count)]
     wanted: dict[str, str | None] = {}
     for number, pair in enumerate(pairs, 1):
         wanted[f"{REGION_VARIABLE}_{number}"] = pair.interface_id

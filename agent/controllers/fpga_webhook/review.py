@@ -2,12 +2,12 @@
 
 import msgspec
 
-from agent.cluster.admission import Request, Resource
 from agent.cluster.kinds import Json
-from agent.controllers.fpga_webhook.claims import RefusalError
 from agent.controllers.fpga_webhook.mappings import Mappings
 from agent.controllers.fpga_webhook.patcher import patch_pod
 from agent.controllers.fpga_webhook.pod import Pod
+from agent.controllers.fpga_webhook.requests import RefusalError
+from agent.webhooks.admission import Request, Resource
 
 _PODS = Resource(group="", version="v1", resource="pods")
 _decode_pod = msgspec.json.Decoder(Pod).decode

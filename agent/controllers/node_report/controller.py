@@ -10,18 +10,18 @@ import time
 
 import msgspec
 
+from agent.aio.topic import Wakeup, subscribe
 from agent.cluster.client import Patch
 from agent.cluster.errors import ConflictError, NotFoundError
-from agent.cluster.informer import Informer
 from agent.cluster.kinds import NODES, Json
-from agent.cluster.queue import WorkQueue
 from agent.cluster.records import Node, timestamp
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.informer import Informer
+from agent.cluster.runtime.queue import WorkQueue
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_report import plan
 from agent.controllers.node_report.settings import NodeReportSettings
-from agent.core.bus import Wakeup, subscribe
-from agent.core.report import Report
-from agent.core.topics import Bus
+from agent.devices.topics import Bus
+from agent.manager.report import Report
 from agent.telemetry.metrics import Metrics
 
 # Bounds a fight with another writer of our labels, and is too short to let many pods through.
@@ -43,7 +43,7 @@ class NodeReport:
 
     async def run(self) -> None:
         queue = self._queue = WorkQueue("node_report", self._metrics)
-        changed = subscribe(self._bus.offers, self._bus.inventories)
+        changed = subscribe(self._bus.device_lists, self._bus.inventories)
         async with self._cluster.own_node() as nodes, asyncio.TaskGroup() as group:
             group.create_task(queue.run(self._reconcile, workers=1))
             group.create_task(self._follow(nodes, changed))
@@ -68,8 +68,8 @@ class NodeReport:
             changed.set()
 
     def _note_what_is_ours(self) -> None:
-        for resource, offer in self._bus.offers.value.items():
-            self._plugin_by_resource[resource] = offer.plugin
+        for resource, device_list in self._bus.device_lists.value.items():
+            self._plugin_by_resource[resource] = device_list.plugin
         for plugin, inventory in self._bus.inventories.value.items():
             self._plugin_by_label |= dict.fromkeys(inventory.labels, plugin)
 
@@ -78,7 +78,7 @@ class NodeReport:
         if self._announced is None:
             self._announced = plan.already_reported(node)
         record = self._cluster.recorder.record
-        unhealthy = plan.unhealthy_devices(self._bus.offers.value)
+        unhealthy = plan.unhealthy_devices(self._bus.device_lists.value)
         for subject in sorted(unhealthy.keys() - self._announced):
             message = f"{subject} is unhealthy: {unhealthy[subject]}"
             record(NODES, node.metadata, "Warning", "DeviceUnhealthy", message)
@@ -94,7 +94,7 @@ class NodeReport:
         self._announced = (self._announced - well) | unhealthy.keys()
 
     async def _reconcile(self, name: str) -> None:
-        gone = self._plugin_by_resource.keys() - self._bus.offers.value.keys()
+        gone = self._plugin_by_resource.keys() - self._bus.device_lists.value.keys()
         try:
             try:
                 await self._write(self._node)
@@ -106,7 +106,7 @@ class NodeReport:
         except NotFoundError:
             return  # the Node is deleted; the informer will tell of its successor
         # A resource that we have given up is lowered once: another plugin may take it on.
-        for resource in gone - self._bus.offers.value.keys():
+        for resource in gone - self._bus.device_lists.value.keys():
             del self._plugin_by_resource[resource]
 
     async def _write(self, node: Node | None) -> None:
@@ -120,17 +120,17 @@ class NodeReport:
         await asyncio.sleep(WRITE_GAP_SECONDS)
 
     def _patch(self, node: Node) -> Json:
-        inventories, offers = self._bus.inventories.value, self._bus.offers.value
+        inventories, device_lists = self._bus.inventories.value, self._bus.device_lists.value
         unsettled = {name for name, found in inventories.items() if found.standby or found.pending}
         healthy = {
             resource: 0
             for resource, plugin in self._plugin_by_resource.items()
             if plugin not in unsettled
         }
-        healthy |= {resource: offer.healthy for resource, offer in offers.items()}
+        healthy |= {resource: device_list.healthy for resource, device_list in device_lists.items()}
         status = plan.allocatable_changes(node, healthy)
 
-        unhealthy = plan.unhealthy_devices(offers)
+        unhealthy = plan.unhealthy_devices(device_lists)
         if unhealthy or not any(found.pending for found in inventories.values()):
             status |= plan.condition_changes(node, unhealthy, timestamp(time.time()))
 
@@ -142,7 +142,7 @@ class NodeReport:
         }
         # A starting kubelet fails the pods whose selector no longer matches. So a label goes only
         # when we saw its plugin drop it, and not while that plugin's devices are held.
-        held = {o.plugin for o in offers.values() if any(s.holdings for s in o.standings)}
+        held = {o.plugin for o in device_lists.values() if any(s.allocations for s in o.states)}
         given_up = [
             k for k, plugin in self._plugin_by_label.items() if plugin not in unsettled | held
         ]

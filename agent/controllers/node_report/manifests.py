@@ -1,13 +1,13 @@
 """What `node_report` needs from the cluster. Kubelet's own credentials have all of it."""
 
 from agent.cluster.kinds import NODES
-from agent.cluster.manifests import WATCH, Needs, Rule, event_rule
+from agent.cluster.runtime.manifests import WATCH, Requirements, Rule, event_rule
 from agent.controllers.node_report.settings import NodeReportSettings
 
 
-def needs(settings: NodeReportSettings) -> Needs:
+def requirements(settings: NodeReportSettings) -> Requirements:
     if not settings.enabled:
-        return Needs()
+        return Requirements()
     # Labels travel in the patch of the status, so the Node's spec stays out of our reach.
     status = Rule(NODES, ("patch",), subresource="status")
-    return Needs(rules=(Rule(NODES, WATCH), Rule(NODES, ("get",)), status, event_rule()))
+    return Requirements(rules=(Rule(NODES, WATCH), Rule(NODES, ("get",)), status, event_rule()))

@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 
 from agent.cluster.kinds import Json
 from agent.cluster.records import Node
-from agent.core.offers import Offer
-from agent.core.quantity import parse_quantity
+from agent.devices.lists import DeviceList
+from agent.quantity import parse_quantity
 
 CONDITION = "DevicesHealthy"
 OWN_LABELS = "device-agent/labels"
@@ -13,13 +13,13 @@ OWN_LABELS = "device-agent/labels"
 MAX_NAMED = 10  # the Node goes to every watcher in the cluster, so its message stays short
 
 
-def unhealthy_devices(offers: Mapping[str, Offer]) -> dict[str, str]:
+def unhealthy_devices(device_lists: Mapping[str, DeviceList]) -> dict[str, str]:
     """Return the reasons, by `<plugin> device <name>`. A device that drains is in good health."""
     return {
-        subject(offer.plugin, standing.device.name): standing.reason
-        for offer in offers.values()
-        for standing in offer.standings
-        if not standing.device.healthy
+        subject(device_list.plugin, state.device.name): state.reason
+        for device_list in device_lists.values()
+        for state in device_list.states
+        if not state.device.healthy
     }
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from agent.core.settings import Section
+from agent.settings.types import Section
 
 
 class NodeReportSettings(Section, frozen=True):

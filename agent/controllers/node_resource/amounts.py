@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import NamedTuple
 
-from agent.core.quantity import parse_quantity
+from agent.quantity import parse_quantity
 
 # Nearly always an int. A quantity may have up to nine decimals, and sums must not lose them.
 Number = int | Fraction

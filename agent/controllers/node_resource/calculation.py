@@ -64,7 +64,7 @@ def calculate(inputs: Inputs, plugins: Sequence[str] = names.PLUGINS) -> Calcula
 def _floors(inputs: Inputs, offer: Offer) -> dict[str, int]:
     floors: Counter[str] = Counter()
     for pod in inputs.pods:
-        for name, request in pod.claims:
+        for name, request in pod.lent_requests:
             if request and name in offer.resources:
                 floors[name] += request
     return dict(floors)

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
 
-from agent.core.settings import DOMAIN_PATTERN, NAME_PATTERN, Section
+from agent.settings.types import DOMAIN_PATTERN, NAME_PATTERN, Section
 
 Policy = Literal["usage", "request", "maxUsageRequest"]
 CollectPolicy = Literal["usageWithoutPageCache", "usageWithPageCache", "usageWithHotPageCache"]

@@ -4,9 +4,9 @@ from typing import Any, TypeVar
 
 import structlog
 
-from agent.cluster.cache import State
 from agent.cluster.kinds import CONFIG_MAPS
-from agent.cluster.recorder import Recorder
+from agent.cluster.runtime.cache import State
+from agent.cluster.runtime.recorder import Recorder
 from agent.controllers.node_resource import names
 from agent.controllers.node_resource.colocation import Colocation
 from agent.controllers.node_resource.config_map import (

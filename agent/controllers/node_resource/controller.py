@@ -6,18 +6,18 @@ from collections.abc import Iterator
 
 from prometheus_client.metrics_core import Metric
 
-from agent.cluster.lease import Election
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.lease import Election
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_resource import explanation
 from agent.controllers.node_resource.configuration import Configuration
-from agent.controllers.node_resource.explanation import Pass
+from agent.controllers.node_resource.explanation import ReconcileResult
 from agent.controllers.node_resource.local.source import LocalSource
 from agent.controllers.node_resource.manifests import LEASE
 from agent.controllers.node_resource.names import EXPLAIN_LABEL
 from agent.controllers.node_resource.publisher import Publisher
 from agent.controllers.node_resource.settings import NodeResourceSettings
-from agent.core.report import Report
-from agent.core.settings import Paths
+from agent.manager.report import Report
+from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics
 
 # A node has some forty terms. Those of a whole large cluster would swamp `status` and Prometheus.
@@ -46,21 +46,25 @@ class NodeResource:
     def report(self) -> Report:
         if self._publisher is None:
             return self._standby_report()
-        world, passes, local = self._publisher.world, self._publisher.passes, self._local
+        input_cache, results, local = (
+            self._publisher.input_cache,
+            self._publisher.results,
+            self._local,
+        )
         explained = _explained(self._publisher)
         lines = [line for last in explained for line in explanation.lines(last)]
-        if len(passes) > len(explained):
+        if len(results) > len(explained):
             lines.append(
-                f"{len(passes) - len(explained)} more nodes are not shown; "
+                f"{len(results) - len(explained)} more nodes are not shown; "
                 f"to see one, give it the label {EXPLAIN_LABEL}=true"
             )
         warnings = self._configuration.warnings()
-        if problem := world.metric_problem():
+        if problem := input_cache.metric_problem():
             warnings.append(f"{problem}; source nodeMetric needs koordlet's NodeMetrics")
         warnings += [f"{last.node.name}: {text}" for last in explained for text in _troubles(last)]
         return Report(
             summary=self._summary(self._publisher),
-            waiting_for=world.first_list_missing() or world.missing_input(),
+            waiting_for=input_cache.first_list_missing() or input_cache.missing_input(),
             warnings=(*warnings, *(local.warnings() if local else ())),
             lines=(*lines, *(local.lines() if local else ())),
             details={"nodes": {last.node.name: explanation.details(last) for last in explained}},
@@ -78,7 +82,7 @@ class NodeResource:
                     group.create_task(publisher.run())
                     if local:
                         on_usage = publisher.queue.add
-                        group.create_task(local.run(self._cluster, publisher.world, on_usage))
+                        group.create_task(local.run(self._cluster, publisher.input_cache, on_usage))
         finally:
             self._publisher = None
 
@@ -91,34 +95,34 @@ class NodeResource:
         return Report(summary=f"standing by; {election.holder or 'nobody'} holds the Lease")
 
     def _summary(self, publisher: Publisher) -> str:
-        if obstacle := publisher.world.obstacle():
+        if obstacle := publisher.input_cache.obstacle():
             return f"writing nothing; waiting for {obstacle}"
-        if self._settings.scope == "node" and not publisher.world.nodes:
+        if self._settings.scope == "node" and not publisher.input_cache.nodes:
             return "writing nothing; kubelet has not registered this Node"
-        passes = publisher.passes.values()
-        enabled = sum(last.strategy.enable for last in passes)
-        degraded = sum(bool(last.degraded) for last in passes)
+        results = publisher.results.values()
+        enabled = sum(last.strategy.enable for last in results)
+        degraded = sum(bool(last.degraded) for last in results)
         return (
             f"scope {self._settings.scope}, source {self._settings.source}; "
-            f"nodes: {len(passes)}, enabled: {enabled}, degraded: {degraded}"
+            f"nodes: {len(results)}, enabled: {enabled}, degraded: {degraded}"
         )
 
     def _collect(self, publisher: Publisher) -> Iterator[Metric]:
-        yield from explanation.families(publisher.passes.values(), _explained(publisher))
+        yield from explanation.families(publisher.results.values(), _explained(publisher))
         if self._local:
             yield from self._local.families()
 
 
-def _explained(publisher: Publisher) -> list[Pass]:
+def _explained(publisher: Publisher) -> list[ReconcileResult]:
     """The nodes that somebody asked about, then those in trouble, then the rest by name."""
 
-    def rank(last: Pass) -> tuple[bool, bool, str]:
+    def rank(last: ReconcileResult) -> tuple[bool, bool, str]:
         return EXPLAIN_LABEL not in last.node.labels, not _troubles(last), last.node.name
 
-    return heapq.nsmallest(EXPLAINED_NODES, publisher.passes.values(), key=rank)
+    return heapq.nsmallest(EXPLAINED_NODES, publisher.results.values(), key=rank)
 
 
-def _troubles(last: Pass) -> list[str]:
+def _troubles(last: ReconcileResult) -> list[str]:
     troubles = last.warnings
     if last.degraded:
         troubles.append(f"batch and mid are withdrawn: {last.degraded}")

@@ -14,11 +14,11 @@ from agent.controllers.node_resource.names import IDLE_RESOURCES, ORIGIN_ANNOTAT
 from agent.controllers.node_resource.objects import NodeFacts
 from agent.controllers.node_resource.strategy import Strategy
 from agent.controllers.node_resource.writing import Decision
-from agent.core.quantity import approximate_bytes
+from agent.quantity import approximate_bytes
 from agent.telemetry.metrics import gauge_family
 
 
-class Pass(Struct, frozen=True, kw_only=True):
+class ReconcileResult(Struct, frozen=True, kw_only=True):
     at: float
     node: NodeFacts
     """As it is stored, after any write."""
@@ -67,7 +67,7 @@ class Pass(Struct, frozen=True, kw_only=True):
         }
 
 
-def lines(last: Pass) -> Iterator[str]:
+def lines(last: ReconcileResult) -> Iterator[str]:
     yield f"{last.node.name} at {timestamp(last.at)}: {last.verdict}"
     if last.last_write:
         yield f"  before that, {last.last_write}"
@@ -82,7 +82,7 @@ def lines(last: Pass) -> Iterator[str]:
         yield f"  {plugin} is skipped: {reason}"
 
 
-def details(last: Pass) -> dict[str, Any]:
+def details(last: ReconcileResult) -> dict[str, Any]:
     return {
         "calculatedAt": timestamp(last.at),
         "verdict": last.verdict,
@@ -97,7 +97,9 @@ def details(last: Pass) -> dict[str, Any]:
     }
 
 
-def families(every: Collection[Pass], explained: Sequence[Pass]) -> Iterator[Metric]:
+def families(
+    every: Collection[ReconcileResult], explained: Sequence[ReconcileResult]
+) -> Iterator[Metric]:
     """Counts over `every` node, and series of their own for the `explained` ones."""
     sums = [((last.node.name, n), value) for last in explained for n, value in last.sums.items()]
     yield gauge_family(

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 from msgspec import inspect
 
-from agent.core.settings_reader import unwrap
+from agent.settings.reader import unwrap
 
 T = TypeVar("T")
 

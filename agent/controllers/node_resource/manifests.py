@@ -1,7 +1,14 @@
 """What the controller reads and writes, and so the access that it needs."""
 
 from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, Kind
-from agent.cluster.manifests import ACCOUNT_NAMESPACE, WATCH, Needs, Rule, event_rule, lease_rules
+from agent.cluster.runtime.manifests import (
+    ACCOUNT_NAMESPACE,
+    WATCH,
+    Requirements,
+    Rule,
+    event_rule,
+    lease_rules,
+)
 from agent.controllers.node_resource import names
 from agent.controllers.node_resource.objects import DEVICES, NODE_METRICS, TOPOLOGIES
 from agent.controllers.node_resource.settings import NodeResourceSettings
@@ -22,7 +29,7 @@ def watched_kinds(settings: NodeResourceSettings) -> list[Kind]:
     return [kind for kind, needed in wanted.items() if needed]
 
 
-def needs(settings: NodeResourceSettings) -> Needs:
+def requirements(settings: NodeResourceSettings) -> Requirements:
     """Koordinator's CRDs are not among them: they come with koordlet, which fills them."""
     rules = [
         Rule(NODES, (*WATCH, "patch")),
@@ -37,4 +44,4 @@ def needs(settings: NodeResourceSettings) -> Needs:
             rules.append(Rule(kind, WATCH))
     if settings.scope == "cluster":
         rules += lease_rules(*LEASE)
-    return Needs(tuple(rules))
+    return Requirements(tuple(rules))

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from agent.controllers.node_resource.amounts import Number
 from agent.controllers.node_resource.config_map import Amplification, Normalization
 from agent.controllers.node_resource.objects import DeviceFacts, NodeFacts, NoUsage, Usage
-from agent.controllers.node_resource.pods import PodFacts
+from agent.controllers.node_resource.pod_facts import PodFacts
 from agent.controllers.node_resource.strategy import Strategy
 
 T = TypeVar("T")

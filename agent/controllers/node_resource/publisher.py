@@ -11,17 +11,17 @@ from msgspec.structs import replace
 
 from agent.cluster.errors import ApiError, NotFoundError
 from agent.cluster.kinds import NODES
-from agent.cluster.queue import WorkQueue
 from agent.cluster.records import Node, timestamp
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.queue import WorkQueue
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_resource.calculation import Calculation, calculate
 from agent.controllers.node_resource.configuration import Configuration
-from agent.controllers.node_resource.explanation import Pass
+from agent.controllers.node_resource.explanation import ReconcileResult
+from agent.controllers.node_resource.input_cache import InputCache
 from agent.controllers.node_resource.model import Inputs, Unknown
 from agent.controllers.node_resource.names import enabled_plugins
 from agent.controllers.node_resource.objects import NoUsage, Usage, node_facts
 from agent.controllers.node_resource.settings import NodeResourceSettings
-from agent.controllers.node_resource.world import World
 from agent.controllers.node_resource.writing import decide, patch_for
 from agent.telemetry.metrics import Metrics
 
@@ -50,9 +50,9 @@ class Publisher:
         metrics: Metrics,
         measured: Callable[[], Usage | NoUsage | Unknown] | None,
     ) -> None:
-        self.passes: dict[str, Pass] = {}
+        self.results: dict[str, ReconcileResult] = {}
         self.queue = WorkQueue("node_resource", metrics)
-        self.world = World(
+        self.input_cache = InputCache(
             settings,
             cluster,
             configuration,
@@ -75,17 +75,17 @@ class Publisher:
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as group:
-            group.create_task(self.world.run())
+            group.create_task(self.input_cache.run())
             group.create_task(self.queue.run(self._reconcile, workers=WORKERS))
 
     async def _reconcile(self, name: str) -> float | None:
-        node = self.world.nodes.get(name)
+        node = self.input_cache.nodes.get(name)
         if node is None:
-            self.passes.pop(name, None)
+            self.results.pop(name, None)
             self._forget_write(name)
             return None
-        usage = self._measured() if self._measured else self.world.usage(name)
-        inputs = self.world.inputs(node, usage, time.time())
+        usage = self._measured() if self._measured else self.input_cache.usage(name)
+        inputs = self.input_cache.inputs(node, usage, time.time())
         if inputs is None:
             return None  # The world calls again when the obstacle has gone.
         calculation = calculate(inputs, self._plugins)
@@ -93,8 +93,8 @@ class Publisher:
         decision = decide(
             node, calculation, inputs.strategy, self._since_write(inputs, calculation)
         )
-        earlier = self.passes.get(name)
-        this = Pass(
+        earlier = self.results.get(name)
+        this = ReconcileResult(
             at=inputs.now,
             node=node,
             strategy=inputs.strategy,
@@ -104,15 +104,15 @@ class Publisher:
         )
         _log_news(earlier, this)
         try:
-            self.passes[name] = await self._write(this) if decision.due else this
+            self.results[name] = await self._write(this) if decision.due else this
         except NotFoundError:
             return None
         except ApiError as error:
-            self.passes[name] = replace(this, error=str(error))
+            self.results[name] = replace(this, error=str(error))
             raise
         return self._next_pass(inputs, calculation)
 
-    async def _write(self, this: Pass) -> Pass:
+    async def _write(self, this: ReconcileResult) -> ReconcileResult:
         node, offer, status = this.node, this.calculation.offer, this.decision.status
         # Labels and annotations travel with the status, which saves a second write.
         values = {name: each.value for name, each in offer.resources.items()} if status else {}
@@ -130,7 +130,7 @@ class Publisher:
         if status:
             self._written[node.name] = _StatusWrite(time.monotonic(), node.uid, frozenset(values))
         stored = node_facts(msgspec.convert(answer, Node))
-        self.world.wrote(node, stored)
+        self.input_cache.wrote(node, stored)
         return replace(this, node=stored)
 
     def _since_write(self, inputs: Inputs, calculation: Calculation) -> float | None:
@@ -161,7 +161,7 @@ class Publisher:
             self._runs.labels(plugin, outcomes.get(plugin, "succeeded")).inc()
 
 
-def _last_write(earlier: Pass | None) -> str:
+def _last_write(earlier: ReconcileResult | None) -> str:
     if earlier is None:
         return ""
     if earlier.decision.due and not earlier.error:
@@ -169,7 +169,7 @@ def _last_write(earlier: Pass | None) -> str:
     return earlier.last_write
 
 
-def _log_news(earlier: Pass | None, this: Pass) -> None:
+def _log_news(earlier: ReconcileResult | None, this: ReconcileResult) -> None:
     for warning in this.warnings:
         if earlier is None or warning not in earlier.warnings:
             log.warning("node resource problem", node=this.node.name, reason=warning)

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from agent.controllers.node_resource.colocation import Colocation, selector_problem
 from agent.controllers.node_resource.names import enabled_plugins
-from agent.core.settings import Section, SettingError
+from agent.settings.types import Section, SettingError
 
 _OBJECT_NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
 

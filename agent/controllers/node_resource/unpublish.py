@@ -8,13 +8,13 @@ import msgspec
 
 from agent.cluster.client import Client
 from agent.cluster.errors import ForbiddenError, NotFoundError
-from agent.cluster.informer import PAGE_SIZE
 from agent.cluster.kinds import NODES, PODS, Kind, field_equals
 from agent.cluster.records import Node, Pod
+from agent.cluster.runtime.informer import PAGE_SIZE
 from agent.controllers.node_resource import names
 from agent.controllers.node_resource.objects import DEVICES, NodeFacts, node_facts
 from agent.controllers.node_resource.plugins.batch import origin
-from agent.controllers.node_resource.pods import pod_facts
+from agent.controllers.node_resource.pod_facts import pod_facts
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.node_resource.writing import patch_for
 
@@ -57,7 +57,7 @@ async def unpublish(
         on_node = field_equals("spec.nodeName", node_name) if own else ""
         async for pod in _list(client, PODS, Pod, on_node):
             if (facts := pod_facts(pod)).live:
-                floors[facts.node].update(dict(facts.claims))
+                floors[facts.node].update(dict(facts.lent_requests))
     named = field_equals("metadata.name", node_name) if own else ""
     nodes = [node_facts(node) async for node in _list(client, NODES, Node, named)]
     removals = [await _clear(client, node, plugins, floors[node.name]) for node in nodes]

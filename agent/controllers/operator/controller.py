@@ -14,19 +14,19 @@ from typing import Any
 from msgspec.structs import replace
 from prometheus_client.metrics_core import Metric
 
-from agent.cluster.cache import Cache, State
 from agent.cluster.kinds import DAEMON_SETS, NODES, PODS
-from agent.cluster.session import Cluster
-from agent.cluster.webhook import WebhookServer
+from agent.cluster.runtime.cache import Cache, State
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.operator import records, reviews
 from agent.controllers.operator.catalog import select_kinds
 from agent.controllers.operator.manifests import LEASE
 from agent.controllers.operator.model import AnyKind, Rival
 from agent.controllers.operator.reconciler import Reconciler, Sources
 from agent.controllers.operator.settings import OperatorSettings
-from agent.core.report import Report
-from agent.core.topics import Bus
+from agent.devices.topics import Bus
+from agent.manager.report import Report
 from agent.telemetry.metrics import Metrics, gauge_family
+from agent.webhooks.server import WebhookServer
 
 
 class Operator:

@@ -3,7 +3,15 @@
 from msgspec import inspect
 
 from agent.cluster.kinds import DAEMON_SETS, NODES, PODS, Json
-from agent.cluster.manifests import WATCH, Needs, Rule, Webhook, crd, event_rule, lease_rules
+from agent.cluster.runtime.manifests import (
+    WATCH,
+    Requirements,
+    Rule,
+    Webhook,
+    crd,
+    event_rule,
+    lease_rules,
+)
 from agent.controllers.operator.catalog import select_kinds
 from agent.controllers.operator.model import GROUP, AnyKind
 from agent.controllers.operator.records import PluginStatus
@@ -22,9 +30,9 @@ _COLUMNS = (
 _SCALARS = {inspect.StrType: "string", inspect.BoolType: "boolean", inspect.IntType: "integer"}
 
 
-def needs(settings: OperatorSettings) -> Needs:
+def requirements(settings: OperatorSettings) -> Requirements:
     namespace = settings.namespace
-    common = Needs(
+    common = Requirements(
         rules=(
             Rule(DAEMON_SETS, (*WATCH, "create", "patch", "delete"), namespace=namespace),
             Rule(PODS, WATCH, namespace=namespace),
@@ -32,10 +40,10 @@ def needs(settings: OperatorSettings) -> Needs:
             event_rule(),
         )
     )
-    return sum(map(_needs_of, select_kinds(settings.kinds, settings.image_tags)), common)
+    return sum(map(_requirements_of, select_kinds(settings.kinds, settings.image_tags)), common)
 
 
-def _needs_of(kind: AnyKind) -> Needs:
+def _requirements_of(kind: AnyKind) -> Requirements:
     api, operations = kind.api, ("CREATE", "UPDATE")
     rules = [
         Rule(api, ("get", *WATCH)),
@@ -48,7 +56,7 @@ def _needs_of(kind: AnyKind) -> Needs:
     spec = _schema(inspect.type_info(kind.spec))
     status = _schema(inspect.type_info(PluginStatus))
     status["required"] = ["desiredNumberScheduled", "numberReady"]
-    return Needs(
+    return Requirements(
         rules=tuple(rules),
         crds=(crd(api, namespaced=False, spec=spec, status=status, columns=_COLUMNS),),
         webhooks=(

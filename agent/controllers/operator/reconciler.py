@@ -11,12 +11,12 @@ from dataclasses import dataclass
 import msgspec
 import structlog
 
-from agent.cluster.cache import Cache
 from agent.cluster.client import Patch
 from agent.cluster.errors import ApiError, ConflictError, NotFoundError, UnavailableError
 from agent.cluster.kinds import DAEMON_SETS
-from agent.cluster.queue import WorkQueue
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.cache import Cache
+from agent.cluster.runtime.queue import WorkQueue
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.operator import plan
 from agent.controllers.operator.model import AnyKind
 from agent.controllers.operator.plan import Notice, Plan

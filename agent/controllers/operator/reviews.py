@@ -2,11 +2,11 @@
 
 import msgspec
 
-from agent.cluster.admission import Request, Verdict
 from agent.cluster.kinds import Json
 from agent.cluster.records import Record
 from agent.controllers.operator.daemon_set import ignored_flags
 from agent.controllers.operator.model import AnyKind, InvalidSpecError
+from agent.webhooks.admission import AdmissionResponse, Request
 
 
 class _Object(Record, frozen=True):
@@ -24,20 +24,22 @@ def validate_path(kind: AnyKind) -> str:
     return f"/validate-deviceplugin-intel-com-v1-{kind.name}deviceplugin"
 
 
-def mutate(kind: AnyKind, request: Request) -> Verdict:
+def mutate(kind: AnyKind, request: Request) -> AdmissionResponse:
     try:
         new: _Object | None = _decode(request.object)
     except msgspec.ValidationError as error:
         return _unreadable(kind, error)
     if new is None:
-        return Verdict()
+        return AdmissionResponse()
     if new.spec is None:
-        return Verdict(patch=[{"op": "add", "path": "/spec", "value": kind.defaults({})}])
+        return AdmissionResponse(patch=[{"op": "add", "path": "/spec", "value": kind.defaults({})}])
     defaults = kind.defaults(new.spec).items()
-    return Verdict(patch=[{"op": "add", "path": f"/spec/{k}", "value": v} for k, v in defaults])
+    return AdmissionResponse(
+        patch=[{"op": "add", "path": f"/spec/{k}", "value": v} for k, v in defaults]
+    )
 
 
-def validate(kind: AnyKind, request: Request) -> Verdict:
+def validate(kind: AnyKind, request: Request) -> AdmissionResponse:
     try:
         new: _Object | None = _decode(request.object)
         old: _Object | None = _decode(request.old_object)
@@ -45,11 +47,11 @@ def validate(kind: AnyKind, request: Request) -> Verdict:
         return _unreadable(kind, error)
     # An invalid object from before the webhook must still be able to lose its finalizers.
     if new is None or (old and _defaulted(kind, old) == _defaulted(kind, new)):
-        return Verdict()
+        return AdmissionResponse()
     try:
-        return Verdict(warnings=ignored_flags(kind, kind.read(new.spec or {})))
+        return AdmissionResponse(warnings=ignored_flags(kind, kind.read(new.spec or {})))
     except InvalidSpecError as error:
-        return Verdict(refusal=str(error))
+        return AdmissionResponse(refusal=str(error))
 
 
 def _defaulted(kind: AnyKind, wish: _Object) -> Json:
@@ -57,5 +59,5 @@ def _defaulted(kind: AnyKind, wish: _Object) -> Json:
     return spec | kind.defaults(spec)
 
 
-def _unreadable(kind: AnyKind, error: Exception) -> Verdict:
-    return Verdict(refusal=f"this is not a {kind.api.name}: {error}")
+def _unreadable(kind: AnyKind, error: Exception) -> AdmissionResponse:
+    return AdmissionResponse(refusal=f"this is not a {kind.api.name}: {error}")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from agent.core.settings import Section, SettingError
+from agent.settings.types import Section, SettingError
 
 
 class OperatorSettings(Section, frozen=True):

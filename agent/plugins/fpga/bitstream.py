@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.plugins.fpga import elf
 from agent.plugins.fpga.names import is_uuid, normalise
 

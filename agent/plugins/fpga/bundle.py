@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.plugins.fpga.names import (
     AFU_VARIABLE,
     HOOK_MODULE,

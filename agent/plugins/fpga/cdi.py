@@ -7,11 +7,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 import agent
-from agent.core.devices import Answer
-from agent.core.files import write_atomically
-from agent.core.settings import Paths
+from agent.devices.model import ContainerEdits
+from agent.host.files import write_atomically
 from agent.plugins.fpga.names import HOOK_MODULE
 from agent.plugins.fpga.sysfs import DRIVERS
+from agent.settings.types import Paths
 
 KIND = "intel.cdi.k8s.io/fpga"
 
@@ -23,9 +23,9 @@ def qualified_name(card: str) -> str:
     return f"{KIND}={card}"
 
 
-def cards_named_in(answer: Answer) -> list[str]:
+def cards_named_in(edits: ContainerEdits) -> list[str]:
     """The cards whose specs must exist for a stored answer to be replayed."""
-    names = [name.removeprefix(qualified_name("")) for name in answer.cdi_devices]
+    names = [name.removeprefix(qualified_name("")) for name in edits.cdi_devices]
     return [name for name in names if any(driver.fme.fullmatch(name) for driver in DRIVERS)]
 
 

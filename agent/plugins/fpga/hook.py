@@ -9,7 +9,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.plugins.fpga import programming, sysfs
 from agent.plugins.fpga.bundle import read_container
 from agent.plugins.fpga.names import HOOK_MODULE

@@ -3,7 +3,7 @@
 import ctypes
 import os
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.plugins.fpga.sysfs import DFL, Driver
 
 DFL_PORT_PR = 0xB680

@@ -10,8 +10,8 @@ from pathlib import Path, PurePath
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.core.devices import Answer, Device, DeviceNode, Holding, Stake
-from agent.core.errors import AllocationError
+from agent.devices.model import Allocation, ContainerEdits, Device, DeviceNode, DeviceShare
+from agent.errors import AllocationError
 from agent.plugins.fpga import cdi
 from agent.plugins.fpga.names import PREFIX, Mode, af_resource, is_uuid, region_resource
 from agent.plugins.fpga.sysfs import DFL, Card, Port, is_port
@@ -30,13 +30,13 @@ class Unit(Struct, frozen=True):
     """The names, under /dev, that its holder gets."""
 
 
-class Cut(Struct, frozen=True):
+class Partition(Struct, frozen=True):
     units: tuple[Unit, ...]
     left_out: tuple[str, ...]
     """For each card or port that is not offered, why."""
 
 
-def cut(cards: Iterable[Card], mode: Mode) -> Cut:
+def partition(cards: Iterable[Card], mode: Mode) -> Partition:
     units, left_out = [], []
     for card in cards:
         if not is_uuid(card.interface_id or ""):
@@ -49,7 +49,7 @@ def cut(cards: Iterable[Card], mode: Mode) -> Cut:
                     units.append(_one_port(card, port))
                 else:
                     left_out.append(_why_no_function(card, port))
-    return Cut(tuple(units), tuple(left_out))
+    return Partition(tuple(units), tuple(left_out))
 
 
 def pick(units: Sequence[Unit], resource: str, ids: Iterable[str]) -> list[Unit]:
@@ -67,34 +67,36 @@ def pick(units: Sequence[Unit], resource: str, ids: Iterable[str]) -> list[Unit]
     return [unit for unit in units if unit.device.name in wanted]
 
 
-def answer(units: Sequence[Unit], mode: Mode, dev: Path) -> Answer:
+def edits(units: Sequence[Unit], mode: Mode, dev: Path) -> ContainerEdits:
     paths = [str(dev / node) for unit in units for node in unit.nodes]
     nodes = tuple(DeviceNode(path, path) for path in paths)
     if mode != "region":
-        return Answer(device_nodes=nodes)
-    return Answer(
+        return ContainerEdits(device_nodes=nodes)
+    return ContainerEdits(
         device_nodes=nodes,
         annotations=REGION_ANNOTATIONS,
         cdi_devices=tuple(cdi.qualified_name(unit.device.name) for unit in units),
     )
 
 
-def stakes(holding: Holding) -> list[Stake]:
-    annotated = REGION_ANNOTATIONS.items() <= holding.answer.annotations.items()
+def shares(allocation: Allocation) -> list[DeviceShare]:
+    annotated = REGION_ANNOTATIONS.items() <= allocation.answer.annotations.items()
     card_mode: Mode = "region" if annotated else "regiondevel"
     return [
-        Stake(device=name, ids=(name,), terms=_terms("af" if is_port(name) else card_mode))
-        for name in holding.ids
+        DeviceShare(
+            device=name, ids=(name,), terms=_partitioning("af" if is_port(name) else card_mode)
+        )
+        for name in allocation.ids
     ]
 
 
-def devices(units: Iterable[Unit], holdings: Iterable[Holding]) -> Iterator[Device]:
+def devices(units: Iterable[Unit], allocations: Iterable[Allocation]) -> Iterator[Device]:
     """Withhold each device with a port that a pod holds under the name of another card.
 
     After a reboot kubelet hands a pod the paths of its stored answer, but the kernel may have
     paired those ports with other FMEs.
     """
-    held = [(set(holding.ids), _node_names(holding.answer)) for holding in holdings]
+    held = [(set(allocation.ids), _node_names(allocation.answer)) for allocation in allocations]
     for unit in units:
         device = unit.device
         strayed = sorted(
@@ -114,7 +116,7 @@ def _one_port(card: Card, port: Port) -> Unit:
         ids=(port.name,),
         healthy=not crashed,
         reason=_why_crashed("AFU") if crashed else "",
-        terms=_terms("af"),
+        terms=_partitioning("af"),
         numa_nodes=_numa_nodes([port]),
         description=f"function {port.afu_id} on the card at {card.address}",
         aliases=(card.name,),
@@ -133,7 +135,7 @@ def _whole_card(card: Card, mode: Mode) -> Unit:
         ids=(card.name,),
         healthy=not crashed,
         reason=_why_crashed("interface") if crashed else "",
-        terms=_terms(mode),
+        terms=_partitioning(mode),
         numa_nodes=_numa_nodes(parts),
         description=f"the card at {card.address} with {', '.join(ports)}",
         aliases=ports,
@@ -142,7 +144,7 @@ def _whole_card(card: Card, mode: Mode) -> Unit:
     return Unit(device, tuple(part.name for part in parts))
 
 
-def _terms(mode: Mode) -> str:
+def _partitioning(mode: Mode) -> str:
     return f"mode {mode}"
 
 
@@ -150,7 +152,7 @@ def _numa_nodes(parts: Iterable[Card | Port]) -> tuple[int, ...]:
     return tuple(sorted({part.numa_node for part in parts if part.numa_node is not None}))
 
 
-def _node_names(stored: Answer) -> set[str]:
+def _node_names(stored: ContainerEdits) -> set[str]:
     return {PurePath(node.host_path).name for node in stored.device_nodes}
 
 

@@ -10,7 +10,7 @@ from typing import get_args
 
 from msgspec import Struct
 
-from agent.core.store import Store
+from agent.host.store import Store
 from agent.plugins.fpga.names import PREFIX, Mode
 
 ANNOTATION = f"{PREFIX}device-plugin-mode"

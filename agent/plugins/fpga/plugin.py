@@ -8,17 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 
 import structlog
 
-from agent.core.bus import subscribe
-from agent.core.devices import Answer, Holding, Inventory, Stake
-from agent.core.errors import AllocationError
-from agent.core.settings import Paths
-from agent.core.store import StoreError
-from agent.core.threads import Lane
-from agent.core.topics import Bus
+from agent.aio.threads import SerialExecutor
+from agent.aio.topic import subscribe
+from agent.devices.model import Allocation, ContainerEdits, DeviceShare, Inventory
+from agent.devices.topics import Bus
+from agent.errors import AllocationError
+from agent.host.store import StoreError
 from agent.plugins.fpga import cdi, modes, sysfs
 from agent.plugins.fpga.names import AF_PREFIX, MODE_LABEL, REGION_PREFIX, Mode
 from agent.plugins.fpga.override import ANNOTATION, ModeOverride
 from agent.plugins.fpga.settings import FpgaSettings
+from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -38,8 +38,8 @@ class FpgaPlugin:
         self._bus = bus
         self._metrics = metrics
         self._override = ModeOverride(paths.state_dir)
-        self._scans = Lane("fpga-scan")
-        self._writes = Lane("fpga-cdi")
+        self._scans = SerialExecutor("fpga-scan")
+        self._writes = SerialExecutor("fpga-cdi")
         self._cards: tuple[sysfs.Card, ...] = ()
         self._scanned = False
         self._mode = settings.mode
@@ -49,7 +49,7 @@ class FpgaPlugin:
         self._logged: set[str] = set()
 
     async def run(self, publish: Callable[[Inventory], None]) -> None:
-        changed = subscribe(self._bus.node_annotations, self._bus.holdings)
+        changed = subscribe(self._bus.node_annotations, self._bus.allocations)
         await self._override.load()
         published, scan_due = None, 0.0
         while True:
@@ -58,26 +58,26 @@ class FpgaPlugin:
                 await self._scan()
                 scan_due = time.monotonic() + SCAN_SECONDS
             self._follow_mode()
-            cut = modes.cut(self._cards, self._mode)
-            await self._keep_specs(cut.units)
-            if (inventory := self._inventory(cut)) != published:
+            partition = modes.partition(self._cards, self._mode)
+            await self._keep_specs(partition.units)
+            if (inventory := self._inventory(partition)) != published:
                 publish(published := inventory)
             await self._remember_mode()
 
     def serves(self, resource: str) -> bool:
         return resource.startswith((AF_PREFIX, REGION_PREFIX))
 
-    def stakes(self, holding: Holding) -> Sequence[Stake]:
-        return modes.stakes(holding)
+    def stakes(self, allocation: Allocation) -> Sequence[DeviceShare]:
+        return modes.shares(allocation)
 
-    async def allocate(self, resource: str, ids: Sequence[str]) -> Answer:
+    async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:
         # The resource decides, not the mode in force: kubelet may not have heard of a change yet.
         mode = "af" if resource.startswith(AF_PREFIX) else self._card_mode
-        units = modes.pick(modes.cut(self._cards, mode).units, resource, ids)
-        answer = modes.answer(units, mode, self._paths.dev)
-        if problem := await self._write_specs(cdi.cards_named_in(answer)):
+        units = modes.pick(modes.partition(self._cards, mode).units, resource, ids)
+        edits = modes.edits(units, mode, self._paths.dev)
+        if problem := await self._write_specs(cdi.cards_named_in(edits)):
             raise AllocationError(problem)
-        return answer
+        return edits
 
     async def _scan(self) -> None:
         try:
@@ -112,7 +112,9 @@ class FpgaPlugin:
     async def _keep_specs(self, units: Iterable[modes.Unit]) -> None:
         """Held cards need theirs in any mode, and before their driver has loaded."""
         cards = {
-            card for holding in self._holdings() for card in cdi.cards_named_in(holding.answer)
+            card
+            for allocation in self._allocations()
+            for card in cdi.cards_named_in(allocation.answer)
         }
         if self._mode == "region":
             cards.update(unit.device.name for unit in units)
@@ -134,8 +136,8 @@ class FpgaPlugin:
             )
         return ""
 
-    def _inventory(self, cut: modes.Cut) -> Inventory:
-        problems = [*filter(None, self._problems.values()), *cut.left_out]
+    def _inventory(self, partition: modes.Partition) -> Inventory:
+        problems = [*filter(None, self._problems.values()), *partition.left_out]
         for problem in problems:
             if problem not in self._logged:
                 log.warning("fpga problem", reason=problem)
@@ -145,14 +147,18 @@ class FpgaPlugin:
         if self._override.mode:
             notes.append(f"mode {self._mode} is set by the Node annotation {ANNOTATION}")
         return Inventory(
-            devices=tuple(modes.devices(cut.units, self._holdings())),
+            devices=tuple(modes.devices(partition.units, self._allocations())),
             notes=tuple(notes),
-            labels={MODE_LABEL: self._mode} if cut.units else {},
+            labels={MODE_LABEL: self._mode} if partition.units else {},
             pending=not self._scanned,
         )
 
-    def _holdings(self) -> list[Holding]:
-        return [holding for holding in self._bus.holdings.value if self.serves(holding.resource)]
+    def _allocations(self) -> list[Allocation]:
+        return [
+            allocation
+            for allocation in self._bus.allocations.value
+            if self.serves(allocation.resource)
+        ]
 
 
 def _cause(error: OSError) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.plugins.fpga import sysfs
 from agent.plugins.fpga.bundle import Container, Wish
 from agent.plugins.fpga.names import REGION_VARIABLE

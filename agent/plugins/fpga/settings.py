@@ -5,8 +5,8 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from agent.core.settings import Section
 from agent.plugins.fpga.names import Mode
+from agent.settings.types import Section
 
 
 class FpgaSettings(Section, frozen=True):

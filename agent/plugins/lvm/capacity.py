@@ -15,10 +15,10 @@ from collections.abc import Iterable, Mapping, Set
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.core.devices import Device
-from agent.core.quantity import approximate_bytes, format_bytes
+from agent.devices.model import Device
 from agent.plugins.lvm.groups import Scan, Volume, VolumeGroup
 from agent.plugins.lvm.settings import Pool
+from agent.quantity import approximate_bytes, format_bytes
 
 # More IDs than fit in kubelet's 4 MiB message, which ends near 205,000. The plugin host checks
 # the exact size; this keeps a unit of a few bytes from filling the memory first.
@@ -28,7 +28,7 @@ Holders = Mapping[str, Set[str]]
 """The IDs that each live pod holds in one pool, by pod UID."""
 
 
-class Cut(Struct, frozen=True):
+class Partition(Struct, frozen=True):
     """A pool's device without its IDs, which are 1 to `listed`; those up to `offered` are on offer.
 
     A held ID above `offered` is Healthy too, as every reservation is.
@@ -39,16 +39,16 @@ class Cut(Struct, frozen=True):
     offered: int = 0
 
 
-def terms(unit: int) -> str:
+def partitioning(unit: int) -> str:
     return f"units of {format_bytes(unit)}"
 
 
-def unusable(pool: Pool, reason: str) -> Cut:
+def unusable(pool: Pool, reason: str) -> Partition:
     """Describe a pool that has nothing to list but what pods hold."""
-    return Cut(replace(_device(pool), healthy=False, reason=reason))
+    return Partition(replace(_device(pool), healthy=False, reason=reason))
 
 
-def cut_pool(pool: Pool, scan: Scan, holders: Holders) -> Cut:
+def partition_pool(pool: Pool, scan: Scan, holders: Holders) -> Partition:
     groups = [group for group in scan.groups if group.name == pool.volume_group]
     if not groups:
         return unusable(pool, _why_absent(pool.volume_group, scan))
@@ -58,16 +58,16 @@ def cut_pool(pool: Pool, scan: Scan, holders: Holders) -> Cut:
             f"{len(groups)} volume groups are named {pool.volume_group!r}; "
             "give one another name with `vgrename UUID NAME`",
         )
-    return _cut_group(pool, groups[0], holders)
+    return _partition_group(pool, groups[0], holders)
 
 
-def _cut_group(pool: Pool, group: VolumeGroup, holders: Holders) -> Cut:
+def _partition_group(pool: Pool, group: VolumeGroup, holders: Holders) -> Partition:
     listed = group.size // pool.unit  # a pod that is promised part of a unit cannot fill it
     if listed > MAX_UNITS:
         return unusable(
             pool,
-            f"{listed} {terms(pool.unit)} do not fit in kubelet's limit of 4 MiB for one list; "
-            f"{advice_on_unit(pool)}",
+            f"{listed} {partitioning(pool.unit)} do not fit in kubelet's limit of 4 MiB "
+            f"for one list; {advice_on_unit(pool)}",
         )
     if group.fault:
         reason = f"volume group {group.name!r} can make no volumes: {group.fault}"
@@ -81,7 +81,7 @@ def _cut_group(pool: Pool, group: VolumeGroup, holders: Holders) -> Cut:
         description=f"{approximate_bytes(group.size)}, {approximate_bytes(group.free)} free",
         reason=_why_withheld(pool, group, credit, listed, healthy),
     )
-    return Cut(device, listed, min(listed, _highest_offered(held, healthy - len(held))))
+    return Partition(device, listed, min(listed, _highest_offered(held, healthy - len(held))))
 
 
 def advice_on_unit(pool: Pool) -> str:
@@ -95,7 +95,7 @@ def number_of(device_id: str) -> int | None:
 
 
 def _device(pool: Pool) -> Device:
-    return Device(name=pool.volume_group, resource=pool.resource, terms=terms(pool.unit))
+    return Device(name=pool.volume_group, resource=pool.resource, terms=partitioning(pool.unit))
 
 
 def _credit(volumes: Iterable[Volume], holders: Holders, unit: int) -> int:

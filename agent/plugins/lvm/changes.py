@@ -15,7 +15,7 @@ from pathlib import Path
 
 from asyncinotify import Inotify, Mask
 
-from agent.core.watch import watch_directory
+from agent.host.watch import watch_directory
 
 # Where lvm itself looks, whatever `host.dev` says. Watching the directory as a whole would wake
 # us for each write to /dev/null. Without udev, /dev/mapper has nodes of its own.

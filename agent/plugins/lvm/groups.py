@@ -5,7 +5,7 @@ import re
 import msgspec
 from msgspec import Struct
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 
 OWNER_TAG = "pod="
 

@@ -13,15 +13,15 @@ from msgspec import Struct
 from msgspec.structs import replace
 from prometheus_client.metrics_core import Metric
 
-from agent.core.bus import subscribe
-from agent.core.devices import Answer, Device, Holding, Inventory, Stake, mark
-from agent.core.errors import AllocationError
-from agent.core.settings import Paths
-from agent.core.topics import Bus
+from agent.aio.topic import subscribe
+from agent.devices.model import Allocation, ContainerEdits, Device, DeviceShare, Inventory, mark
+from agent.devices.topics import Bus
+from agent.errors import AllocationError
 from agent.plugins.lvm import capacity
 from agent.plugins.lvm.scanner import Knowledge, Scanner
 from agent.plugins.lvm.settings import LvmSettings, Pool
 from agent.plugins.lvm.tool import Lvm, LvmTool
+from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics, gauge_family
 
 CARINA_UNIT = 2**30  # its plugin, which serves the same names, records nothing
@@ -65,21 +65,25 @@ class LvmPlugin:
     def serves(self, resource: str) -> bool:
         return resource in self._pools
 
-    def stakes(self, holding: Holding) -> Sequence[Stake]:
-        held = self._reservation(holding)
-        terms = capacity.terms(held.unit)
-        return [Stake(device=held.volume_group, ids=holding.ids, terms=terms, unconditional=True)]
+    def stakes(self, allocation: Allocation) -> Sequence[DeviceShare]:
+        held = self._reservation(allocation)
+        partitioning = capacity.partitioning(held.unit)
+        return [
+            DeviceShare(
+                device=held.volume_group, ids=allocation.ids, terms=partitioning, unconditional=True
+            )
+        ]
 
-    async def allocate(self, resource: str, ids: Sequence[str]) -> Answer:
+    async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:
         # IDs that are held already, as by the pod's init container, keep their meaning even
         # though the settings may have moved on.
         wanted = set(ids)
         holders = [
-            holding
-            for holding in self._bus.holdings.value
-            if holding.resource == resource and not wanted.isdisjoint(holding.ids)
+            allocation
+            for allocation in self._bus.allocations.value
+            if allocation.resource == resource and not wanted.isdisjoint(allocation.ids)
         ]
-        for device_id in wanted.difference(*(holding.ids for holding in holders)):
+        for device_id in wanted.difference(*(allocation.ids for allocation in holders)):
             if not 0 < (capacity.number_of(device_id) or 0) <= self._most_listed.get(resource, 0):
                 raise AllocationError(f"{resource} has never listed an ID {device_id[:63]!r}")
         if holders:
@@ -89,19 +93,19 @@ class LvmPlugin:
         else:
             raise AllocationError(f"{resource} is not among plugins.lvm.pools")
         recorded = msgspec.json.encode(reservation).decode()
-        return Answer(annotations={mark(self.name, resource): recorded})
+        return ContainerEdits(annotations={mark(self.name, resource): recorded})
 
     def fewer_ids(self, resource: str) -> str:
         pool = self._pools.get(resource)
         return capacity.advice_on_unit(pool) if pool else f"end the pods that hold {resource}"
 
-    def _reservation(self, holding: Holding) -> Reservation:
-        recorded = holding.answer.annotations.get(mark(self.name, holding.resource), "")
+    def _reservation(self, allocation: Allocation) -> Reservation:
+        recorded = allocation.answer.annotations.get(mark(self.name, allocation.resource), "")
         try:
             return msgspec.json.decode(recorded, type=Reservation)
         except msgspec.DecodeError:
-            pool = self._pools.get(holding.resource)
-            return Reservation(pool.volume_group if pool else holding.resource, CARINA_UNIT)
+            pool = self._pools.get(allocation.resource)
+            return Reservation(pool.volume_group if pool else allocation.resource, CARINA_UNIT)
 
     async def _keep_publishing(self, publish: Callable[[Inventory], None]) -> None:
         # After a reload, this is the list that kubelet has and may still pick from.
@@ -109,7 +113,7 @@ class LvmPlugin:
         inherited = {device.resource: device for device in former}
         for device in former:
             self._note_listed(device)
-        changed = subscribe(self._scanner.knowledge, self._bus.holdings)
+        changed = subscribe(self._scanner.knowledge, self._bus.allocations)
         while await changed.wait():
             knowledge = self._scanner.knowledge.value
             if knowledge == Knowledge():
@@ -127,12 +131,16 @@ class LvmPlugin:
             unknown = capacity.unusable(pool, knowledge.failure).device
             same = inherited and (inherited.name, inherited.terms) == (unknown.name, unknown.terms)
             return inherited if inherited and same and not knowledge.expired else unknown
-        cut = capacity.cut_pool(pool, knowledge.scan, self._holders(pool))
-        while (made := len(self._ids)) < cut.listed:
-            self._ids += tuple(map(str, range(made + 1, min(made + IDS_PER_TURN, cut.listed) + 1)))
+        partition = capacity.partition_pool(pool, knowledge.scan, self._holders(pool))
+        while (made := len(self._ids)) < partition.listed:
+            self._ids += tuple(
+                map(str, range(made + 1, min(made + IDS_PER_TURN, partition.listed) + 1))
+            )
             await asyncio.sleep(0)
         device = replace(
-            cut.device, ids=self._ids[: cut.offered], withheld=self._ids[cut.offered : cut.listed]
+            partition.device,
+            ids=self._ids[: partition.offered],
+            withheld=self._ids[partition.offered : partition.listed],
         )
         self._note_listed(device)
         return device
@@ -143,9 +151,9 @@ class LvmPlugin:
 
     def _holders(self, pool: Pool) -> capacity.Holders:
         holders: dict[str, set[str]] = defaultdict(set)
-        for holding in self._bus.holdings.value:
-            if holding.resource == pool.resource:
-                holders[holding.pod_uid].update(holding.ids)
+        for allocation in self._bus.allocations.value:
+            if allocation.resource == pool.resource:
+                holders[allocation.pod_uid].update(allocation.ids)
         return dict(holders)
 
     def _collect(self) -> Iterator[Metric]:

@@ -7,9 +7,9 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.core.backoff import Backoff
-from agent.core.bus import Topic, Wakeup
-from agent.core.errors import describe
+from agent.aio.backoff import Backoff
+from agent.aio.topic import Topic, Wakeup
+from agent.errors import describe
 from agent.plugins.lvm.groups import LvmError, Scan
 from agent.plugins.lvm.tool import Lvm
 from agent.telemetry.metrics import Metrics

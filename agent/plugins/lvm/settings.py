@@ -5,7 +5,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from agent.core.settings import ResourceName, Section, SettingError, Size
+from agent.settings.types import ResourceName, Section, SettingError, Size
 
 DEFAULT_DOMAIN = "carina.storage.io"
 

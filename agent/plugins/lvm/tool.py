@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Callable
 from typing import Protocol
 
-from agent.core.threads import Lane
+from agent.aio.threads import SerialExecutor
 from agent.plugins.lvm.changes import watch_for_changes
 from agent.plugins.lvm.groups import LvmError, Scan, read_scan
 
@@ -53,12 +53,12 @@ class LvmTool:
     """
 
     def __init__(self) -> None:
-        self._lane = Lane("lvm")
+        self._executor = SerialExecutor("lvm")
         self._process: subprocess.Popen[bytes] | None = None
 
     async def scan(self) -> Scan:
         try:
-            return await self._lane.call(self._report, deadline=DEADLINE_SECONDS)
+            return await self._executor.call(self._report, deadline=DEADLINE_SECONDS)
         except TimeoutError:
             raise LvmError(
                 f"lvm did not answer within {DEADLINE_SECONDS:g} s; "

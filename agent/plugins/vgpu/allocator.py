@@ -6,55 +6,65 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from agent.core.devices import Answer
-from agent.core.errors import AllocationError
-from agent.core.offers import Health, Standing
-from agent.core.topics import Bus
-from agent.plugins.vgpu.answers import Share, build_answer
-from agent.plugins.vgpu.fleet import Fleet
+from agent.devices.lists import DeviceState, Health
+from agent.devices.model import ContainerEdits
+from agent.devices.topics import Bus
+from agent.errors import AllocationError
+from agent.plugins.vgpu.edits import Share, build_edits
 from agent.plugins.vgpu.hardware import Gpu
 from agent.plugins.vgpu.history import History
 from agent.plugins.vgpu.host import Host
+from agent.plugins.vgpu.partitioning import (
+    Partition,
+    gpu_named_by,
+    partition_gpu,
+    slice_number,
+    unfit,
+)
 from agent.plugins.vgpu.placement import Links, Placement
 from agent.plugins.vgpu.remapping import Table
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.plugins.vgpu.slicing import Cut, cut_gpu, gpu_named_by, slice_number, unfit
-from agent.plugins.vgpu.stakes import record_of
+from agent.plugins.vgpu.shares import record_of
+from agent.plugins.vgpu.state import GpuState
 
 
 class Allocator:
-    def __init__(self, settings: VgpuSettings, bus: Bus, fleet: Fleet) -> None:
-        self.cuts: dict[str, Cut] = {}
+    def __init__(self, settings: VgpuSettings, bus: Bus, gpu_state: GpuState) -> None:
+        self.partitions: dict[str, Partition] = {}
         """By UUID, in PCI order."""
         self.history = History()
         self._settings = settings
         self._bus = bus
-        self._fleet = fleet
+        self._gpu_state = gpu_state
         self._gpus: Mapping[str, Gpu] = {}
         self._links: Links = {}
         self._placements: dict[str, Placement] = {}
         self._table = Table()
 
-    def follow_fleet(self) -> None:
+    def follow_state(self) -> None:
         """Cut anew only the GPUs that changed: whoever compares inventories knows the old IDs."""
-        gpus, links = self._fleet.gpus, self._fleet.links
+        gpus, links = self._gpu_state.gpus, self._gpu_state.links
         if gpus == self._gpus and links is self._links:
             return
-        self.cuts = {
-            gpu.uuid: self.cuts[gpu.uuid]
+        self.partitions = {
+            gpu.uuid: self.partitions[gpu.uuid]
             if gpu == self._gpus.get(gpu.uuid)
-            else cut_gpu(gpu, self._settings)
+            else partition_gpu(gpu, self._settings)
             for gpu in sorted(gpus.values(), key=lambda gpu: gpu.pci_address)
         }
         self._gpus, self._links, self._placements = dict(gpus), links, {}
 
     def placement(self, resource: str) -> Placement:
         if resource not in self._placements:
-            cuts = [cut for cut in self.cuts.values() if cut.resource == resource and cut.ids]
-            self._placements[resource] = Placement(cuts, self._links, self._settings.policy)
+            partitions = [
+                partition
+                for partition in self.partitions.values()
+                if partition.resource == resource and partition.ids
+            ]
+            self._placements[resource] = Placement(partitions, self._links, self._settings.policy)
         return self._placements[resource]
 
-    def allocate(self, resource: str, ids: Sequence[str], host: Host) -> Answer:
+    def allocate(self, resource: str, ids: Sequence[str], host: Host) -> ContainerEdits:
         if not ids:
             raise AllocationError(f"no slice of {resource} was asked for")
         if host.limits_problem:
@@ -67,25 +77,30 @@ class Allocator:
             by_gpu.setdefault(gpu_named_by(slice_id), []).append(slice_id)
         shares = [self._share(resource, uuid, slices, former) for uuid, slices in by_gpu.items()]
         serial = os.urandom(8).hex()
-        answer = build_answer(
-            resource, shares, self._settings, host.files, serial=serial, slice_by_ticket=remapped
+        edits = build_edits(
+            resource,
+            shares,
+            self._settings,
+            host.files,
+            serial=serial,
+            slice_by_virtual_id=remapped,
         )
         self._table.book(remapped, serial, time.monotonic())
-        return answer
+        return edits
 
-    def surplus_tickets(self) -> set[str]:
+    def surplus_virtual_ids(self) -> set[str]:
         """In legacy mode, the IDs that must not be offered because no slice is left for them."""
         if not self._settings.legacy_preferred:
             return set()
-        self._table.rebuild(self._bus.holdings.value, time.monotonic())
-        resources = {cut.resource for cut in self.cuts.values()}
+        self._table.rebuild(self._bus.allocations.value, time.monotonic())
+        resources = {partition.resource for partition in self.partitions.values()}
         return {i for name in resources for i in self._table.surplus(self._usable(name))}
 
-    def _cut(self, uuid: str) -> Cut:
-        if uuid not in self.cuts:
-            found = ", ".join(self.cuts) or "none"
+    def _partition(self, uuid: str) -> Partition:
+        if uuid not in self.partitions:
+            found = ", ".join(self.partitions) or "none"
             raise AllocationError(f"{uuid!r} is not a GPU of this node (found: {found})")
-        return self.cuts[uuid]
+        return self.partitions[uuid]
 
     def _former_splits(self, resource: str, ids: Sequence[str]) -> dict[str, int]:
         """Look up the IDs that the settings no longer make, and refuse one that they never did."""
@@ -93,11 +108,11 @@ class Allocator:
         for device_id in ids:
             if placement.has(device_id):
                 continue
-            cut = self._cut(gpu_named_by(device_id))
+            partition = self._partition(gpu_named_by(device_id))
             split = self.history.split_of(resource, device_id)
             if split is None:
-                served = f"served under {cut.resource}, as {cut.terms}"
-                why = f"left out: {cut.left_out}" if cut.left_out else served
+                served = f"served under {partition.resource}, as {partition.partitioning}"
+                why = f"left out: {partition.left_out}" if partition.left_out else served
                 raise AllocationError(f"{device_id!r} was never offered; its GPU is {why}")
             splits[device_id] = split
         return splits
@@ -105,54 +120,60 @@ class Allocator:
     def _share(
         self, resource: str, uuid: str, ids: Sequence[str], former: Mapping[str, int]
     ) -> Share:
-        cut = self._cut(uuid)
-        split = self._split_of(resource, cut, ids, former)
-        terms = cut.terms if split == cut.terms.split else replace(cut.terms, split=split)
-        problem = self._fleet.ailment(uuid) if self._fleet.is_broken(uuid) else ""
-        if problem := problem or unfit(cut.gpu, terms):
+        partition = self._partition(uuid)
+        split = self._split_of(resource, partition, ids, former)
+        partitioning = (
+            partition.partitioning
+            if split == partition.partitioning.split
+            else replace(partition.partitioning, split=split)
+        )
+        problem = self._gpu_state.unhealthy_reason(uuid) if self._gpu_state.is_broken(uuid) else ""
+        if problem := problem or unfit(partition.gpu, partitioning):
             raise AllocationError(f"GPU {uuid} cannot be used: {problem}")
-        return Share(cut.gpu, terms, len(ids))
+        return Share(partition.gpu, partitioning, len(ids))
 
     def _split_of(
-        self, resource: str, cut: Cut, ids: Sequence[str], former: Mapping[str, int]
+        self, resource: str, partition: Partition, ids: Sequence[str], former: Mapping[str, int]
     ) -> int:
         """An ID from before a change of the split count is worth what it was worth then."""
-        if ids == [cut.gpu.uuid]:
+        if ids == [partition.gpu.uuid]:
             return 1
-        split = max(former.get(i, 0) for i in ids) or cut.terms.split
-        for standing in self._draining(resource):
-            for record in map(record_of, standing.holdings):
-                if record and cut.gpu.uuid in record.gpus:
-                    split = record.gpus[cut.gpu.uuid].split
+        split = max(former.get(i, 0) for i in ids) or partition.partitioning.split
+        for state in self._draining(resource):
+            for record in map(record_of, state.allocations):
+                if record and partition.gpu.uuid in record.gpus:
+                    split = record.gpus[partition.gpu.uuid].split
         # Another plugin's IDs do not tell their split count, only the least it can have been.
         return max(split, len(ids), max(map(slice_number, ids)) + 1)
 
-    def _draining(self, resource: str) -> list[Standing]:
-        offer = self._bus.offers.value.get(resource)
-        return [s for s in offer.standings if s.health is Health.DRAINING] if offer else []
+    def _draining(self, resource: str) -> list[DeviceState]:
+        device_list = self._bus.device_lists.value.get(resource)
+        return [s for s in device_list.states if s.health is Health.DRAINING] if device_list else []
 
-    def _remap(self, resource: str, tickets: Sequence[str]) -> dict[str, str]:
-        numa_nodes = {self._cut(gpu_named_by(ticket)).gpu.numa_node for ticket in tickets}
+    def _remap(self, resource: str, virtual_ids: Sequence[str]) -> dict[str, str]:
+        numa_nodes = {
+            self._partition(gpu_named_by(virtual_id)).gpu.numa_node for virtual_id in virtual_ids
+        }
         placement = self.placement(resource)
-        self._table.rebuild(self._bus.holdings.value, time.monotonic())
+        self._table.rebuild(self._bus.allocations.value, time.monotonic())
         try:
-            return self._table.assign(tickets, self._usable(resource), placement, numa_nodes)
+            return self._table.assign(virtual_ids, self._usable(resource), placement, numa_nodes)
         except AllocationError:
             # Kubelet picked these tickets just before it heard of a cordon or a passing fault.
             usable = self._usable(resource, if_need_be=True)
-            return self._table.assign(tickets, usable, placement, numa_nodes)
+            return self._table.assign(virtual_ids, usable, placement, numa_nodes)
 
-    def _usable(self, resource: str, *, if_need_be: bool = False) -> list[Cut]:
+    def _usable(self, resource: str, *, if_need_be: bool = False) -> list[Partition]:
         withdrawn = {
-            standing.device.name
-            for standing in self._draining(resource)
-            if not (if_need_be and standing.cordoned)
+            state.device.name
+            for state in self._draining(resource)
+            if not (if_need_be and state.cordoned)
         }
         if not if_need_be:
-            withdrawn |= self._fleet.unconfirmed
-        ails = self._fleet.is_broken if if_need_be else self._fleet.ailment
+            withdrawn |= self._gpu_state.unconfirmed
+        is_unfit = self._gpu_state.is_broken if if_need_be else self._gpu_state.unhealthy_reason
         return [
-            cut
-            for uuid, cut in self.cuts.items()
-            if cut.resource == resource and uuid not in withdrawn and not ails(uuid)
+            partition
+            for uuid, partition in self.partitions.items()
+            if partition.resource == resource and uuid not in withdrawn and not is_unfit(uuid)
         ]

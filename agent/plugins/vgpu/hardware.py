@@ -5,7 +5,7 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 
 MIB = 1 << 20
 

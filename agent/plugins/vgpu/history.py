@@ -6,11 +6,11 @@ Only what was once listed gets in, so this cannot grow without bound.
 
 from collections.abc import Iterable
 
-from agent.core.devices import Holding
-from agent.core.offers import Offer
-from agent.plugins.vgpu.answers import PLUGIN
-from agent.plugins.vgpu.slicing import gpu_named_by, slice_ids
-from agent.plugins.vgpu.stakes import record_of
+from agent.devices.lists import DeviceList
+from agent.devices.model import Allocation
+from agent.plugins.vgpu.edits import PLUGIN
+from agent.plugins.vgpu.partitioning import gpu_named_by, slice_ids
+from agent.plugins.vgpu.shares import record_of
 
 UNKNOWN_SPLIT = 0
 
@@ -20,20 +20,20 @@ class History:
         self._splits: dict[tuple[str, str], int] = {}  # by resource and UUID
         self._held: dict[tuple[str, str], int] = {}  # by resource and ID
 
-    def note_offers(self, offers: Iterable[Offer]) -> None:
+    def note_lists(self, device_lists: Iterable[DeviceList]) -> None:
         """Take in what was on offer before a reload."""
-        for device in (s.device for o in offers if o.plugin == PLUGIN for s in o.standings):
+        for device in (s.device for o in device_lists if o.plugin == PLUGIN for s in o.states):
             if split := len(device.ids) + len(device.withheld):
                 self._splits.setdefault((device.resource, device.name), split)
 
-    def note_holdings(self, holdings: Iterable[Holding]) -> None:
-        for holding in holdings:
-            if new := [i for i in holding.ids if (holding.resource, i) not in self._held]:
-                record = record_of(holding)
+    def note_allocations(self, allocations: Iterable[Allocation]) -> None:
+        for allocation in allocations:
+            if new := [i for i in allocation.ids if (allocation.resource, i) not in self._held]:
+                record = record_of(allocation)
                 for device_id in new:
-                    terms = record.gpus.get(gpu_named_by(device_id)) if record else None
-                    split = terms.split if terms else UNKNOWN_SPLIT
-                    self._held[holding.resource, device_id] = split
+                    partitioning = record.gpus.get(gpu_named_by(device_id)) if record else None
+                    split = partitioning.split if partitioning else UNKNOWN_SPLIT
+                    self._held[allocation.resource, device_id] = split
 
     def split_of(self, resource: str, device_id: str) -> int | None:
         """Return the split count that the ID belonged to, or None if it was never listed."""

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from agent.core.devices import Mount
-from agent.core.files import write_atomically
-from agent.core.settings import Paths
-from agent.plugins.vgpu.answers import CDI_KIND, LIBRARY_IN_CONTAINER, HostFiles
+from agent.devices.model import Mount
+from agent.host.files import write_atomically
+from agent.plugins.vgpu.edits import CDI_KIND, LIBRARY_IN_CONTAINER, HostFiles
 from agent.plugins.vgpu.settings import VgpuSettings
+from agent.settings.types import Paths
 
 CONTROL_NODES = ("nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset")
 STATIC_CDI_DIR = Path("/etc/cdi")

@@ -15,9 +15,9 @@ from typing import NoReturn, Protocol, TypeVar
 import structlog
 from msgspec.structs import replace
 
-from agent.core.backoff import Backoff
-from agent.core.bus import Wakeup
-from agent.core.threads import Lane, in_thread
+from agent.aio.backoff import Backoff
+from agent.aio.threads import SerialExecutor, in_thread
+from agent.aio.topic import Wakeup
 from agent.plugins.vgpu.hardware import Gpu, GpuEvent, Nvml, NvmlError, Reading, Session
 from agent.plugins.vgpu.placement import Links
 from agent.telemetry.metrics import Metrics
@@ -56,7 +56,9 @@ class Monitor:
         self._metrics = metrics
         self._sysfs = sysfs
         self._interval = interval
-        self._lanes: dict[int | str, Lane] = defaultdict(lambda: Lane("nvml"))
+        self._executors: dict[int | str, SerialExecutor] = defaultdict(
+            lambda: SerialExecutor("nvml")
+        )
         self._gpus: dict[int, Gpu] = {}  # by index, which holds until NVML is closed
         self._probe_now = Wakeup()
         self._watched = asyncio.Event()  # set once a GPU of the open NVML reports events
@@ -203,9 +205,9 @@ class Monitor:
         finally:
             stopped.set()
 
-    async def _call(self, lane: int | str, call: Callable[[], T], deadline: float) -> T:
+    async def _call(self, executor: int | str, call: Callable[[], T], deadline: float) -> T:
         try:
-            return await self._lanes[lane].call(call, deadline=deadline)
+            return await self._executors[executor].call(call, deadline=deadline)
         except TimeoutError:
             raise NvmlError(f"a call has hung for over {deadline:g} s") from None
 

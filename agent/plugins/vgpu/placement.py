@@ -17,8 +17,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import islice
 
 from agent.plugins.vgpu.hardware import Link
+from agent.plugins.vgpu.partitioning import Partition
 from agent.plugins.vgpu.search import best_subset
-from agent.plugins.vgpu.slicing import Cut
 
 NVLINK_SCORE = 100
 MAX_NVLINKS = 18
@@ -35,22 +35,24 @@ def link_score(link: Link) -> int:
 class Placement:
     """The slices of one resource."""
 
-    def __init__(self, cuts: Iterable[Cut], links: Links, policy: str) -> None:
-        self._cuts = sorted(cuts, key=lambda cut: cut.gpu.pci_address)
+    def __init__(self, partitions: Iterable[Partition], links: Links, policy: str) -> None:
+        self._partitions = sorted(partitions, key=lambda partition: partition.gpu.pci_address)
         self._pack = policy == "pack"
-        self._position = {i: at for at, cut in enumerate(self._cuts) for i in cut.ids}
+        self._position = {
+            i: at for at, partition in enumerate(self._partitions) for i in partition.ids
+        }
         self._ids = set(self._position)
 
-        gpus = [cut.gpu for cut in self._cuts]
+        gpus = [partition.gpu for partition in self._partitions]
         self._links = [
             [link_score(links.get(frozenset((a.uuid, b.uuid)), Link())) for b in gpus] for a in gpus
         ]
         # Criteria 2 to 5 become one integer, in which a step of each outweighs all later ones.
         load_step = sum(map(sum, self._links)) + 1
-        full = math.lcm(*(len(cut.ids) for cut in self._cuts)) * load_step
+        full = math.lcm(*(len(partition.ids) for partition in self._partitions)) * load_step
         numa_step = full * (len(gpus) + 1)
         link_step = numa_step * (len(gpus) ** 2 + 1)
-        self._slice_load = [full // len(cut.ids) for cut in self._cuts]
+        self._slice_load = [full // len(partition.ids) for partition in self._partitions]
         self._pairs = [
             [
                 score * link_step + (a.numa_node == b.numa_node) * numa_step if a is not b else 0
@@ -73,12 +75,14 @@ class Placement:
         taken.update(self._ids.intersection(chosen))
 
         held = Counter(map(self._position.__getitem__, taken))
-        room = [len(cut.ids) - held.get(at, 0) for at, cut in enumerate(self._cuts)]
+        room = [
+            len(partition.ids) - held.get(at, 0) for at, partition in enumerate(self._partitions)
+        ]
         fixed = {self._position[i] for i in chosen if i in self._position}
         if (need := min(size - len(chosen), sum(room))) > 0:
             gpus = self._choose_gpus(room, fixed, need)
             for at, count in sorted(self._share_out(gpus, room, fixed, need).items()):
-                chosen += islice((i for i in self._cuts[at].ids if i not in taken), count)
+                chosen += islice((i for i in self._partitions[at].ids if i not in taken), count)
         if len(chosen) < size:
             chosen += sorted(set(available).difference(chosen))[: size - len(chosen)]
         return chosen
@@ -121,7 +125,7 @@ class Placement:
         return counts
 
     def _load(self, at: int, free: int) -> int:
-        return (len(self._cuts[at].ids) - free) * self._slice_load[at]
+        return (len(self._partitions[at].ids) - free) * self._slice_load[at]
 
 
 def _fewest(rooms: list[int], need: int) -> int:

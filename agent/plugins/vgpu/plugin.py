@@ -11,28 +11,28 @@ from asyncinotify import Mask
 from msgspec.structs import replace
 from prometheus_client.metrics_core import Metric
 
-from agent.core.boot import read_boot_id
-from agent.core.bus import Topic, Wakeup, subscribe
-from agent.core.devices import Answer, Device, Holding, Inventory, Stake
-from agent.core.offers import owns
-from agent.core.settings import Paths
-from agent.core.store import Store, StoreError
-from agent.core.threads import Lane
-from agent.core.topics import Bus
-from agent.core.watch import NAMES_CHANGE, watch_directory
+from agent.aio.threads import SerialExecutor
+from agent.aio.topic import Topic, Wakeup, subscribe
+from agent.devices.lists import owns
+from agent.devices.model import Allocation, ContainerEdits, Device, DeviceShare, Inventory
+from agent.devices.topics import Bus
+from agent.host.boot import read_boot_id
+from agent.host.store import Store, StoreError
+from agent.host.watch import NAMES_CHANGE, watch_directory
 from agent.plugins.vgpu import predecessor, usage
 from agent.plugins.vgpu.allocator import Allocator
-from agent.plugins.vgpu.answers import PLUGIN, HostFiles
-from agent.plugins.vgpu.fleet import Fleet, Memory
+from agent.plugins.vgpu.edits import PLUGIN, HostFiles
 from agent.plugins.vgpu.hardware import Nvml
 from agent.plugins.vgpu.host import Host, prepare_host
 from agent.plugins.vgpu.inventory import advice, device_of
 from agent.plugins.vgpu.monitor import Monitor
 from agent.plugins.vgpu.nvml import SystemNvml
+from agent.plugins.vgpu.partitioning import Partition, node_labels
 from agent.plugins.vgpu.processes import Owner, owner_of
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.plugins.vgpu.slicing import Cut, node_labels
-from agent.plugins.vgpu.stakes import held_without_limits, stakes_of
+from agent.plugins.vgpu.shares import held_without_limits, shares_of
+from agent.plugins.vgpu.state import GpuState, Memory
+from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -55,15 +55,15 @@ class VgpuPlugin:
     ) -> None:
         self._settings, self._paths, self._bus, self._metrics = settings, paths, bus, metrics
         self._interval = settings.health.probe_interval
-        self._fleet = Fleet(
-            settings.health, bus.cordons, metrics, self._fleet_changed, self._faulted
+        self._gpu_state = GpuState(
+            settings.health, bus.cordons, metrics, self._state_changed, self._faulted
         )
-        self._allocator = Allocator(settings, bus, self._fleet)
+        self._allocator = Allocator(settings, bus, self._gpu_state)
         self._monitor = Monitor(
-            nvml or SystemNvml(), self._fleet, metrics, paths.sysfs, self._interval
+            nvml or SystemNvml(), self._gpu_state, metrics, paths.sysfs, self._interval
         )
         self._store = Store(paths.runtime_dir / "vgpu.json", Memory)
-        self._files, self._proc = Lane("vgpu-files"), Lane("vgpu-proc")
+        self._files, self._proc = SerialExecutor("vgpu-files"), SerialExecutor("vgpu-proc")
         self._host = Host(HostFiles(paths.dev))
         self._owners: dict[int, Owner] = {}
         self._predecessor = ""
@@ -77,8 +77,8 @@ class VgpuPlugin:
         # Whatever we call the GPUs, pods that got them from the old plugin still occupy them.
         return resource in self._settings.resource_names or resource in predecessor.RESOURCES
 
-    def stakes(self, holding: Holding) -> Sequence[Stake]:
-        return stakes_of(holding)
+    def stakes(self, allocation: Allocation) -> Sequence[DeviceShare]:
+        return shares_of(allocation)
 
     def fewer_ids(self, resource: str) -> str:
         return "lower plugins.vgpu.splitCount"
@@ -88,18 +88,18 @@ class VgpuPlugin:
     ) -> Sequence[str]:
         return self._allocator.placement(resource).choose(available, must_include, size)
 
-    async def allocate(self, resource: str, ids: Sequence[str]) -> Answer:
+    async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:
         return self._allocator.allocate(resource, ids, self._host)
 
     async def run(self, publish: Callable[[Inventory], None]) -> None:
         self._publish, self._scanned = publish, False
-        self._allocator.history.note_offers(self._bus.offers.value.values())
-        self._allocator.history.note_holdings(self._holdings())
+        self._allocator.history.note_lists(self._bus.device_lists.value.values())
+        self._allocator.history.note_allocations(self._allocations())
         saved, boot_id = await self._store.load(), read_boot_id(self._paths.proc)
         if saved is None or saved.boot_id != boot_id:
             saved = Memory(boot_id)
-        self._fleet.recall(saved)
-        self._fleet.clear_uncordoned()
+        self._gpu_state.recall(saved)
+        self._gpu_state.clear_uncordoned()
         await self._prepare_host()
         self._predecessor = predecessor.find_predecessor(self._paths.device_plugin_dir, "")
         self._refresh()
@@ -107,58 +107,60 @@ class VgpuPlugin:
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._drive())
                 group.create_task(self._follow_bus())
-                group.create_task(self._follow_holdings())
+                group.create_task(self._follow_allocations())
                 group.create_task(self._keep_host_prepared(group))
                 group.create_task(self._follow_predecessor(group))
                 group.create_task(self._do_chores(saved))
 
-    def _fleet_changed(self) -> None:
+    def _state_changed(self) -> None:
         self._scanned = True
-        self._allocator.follow_fleet()
+        self._allocator.follow_state()
         self._refresh()
 
     def _faulted(self, uuid: str) -> None:
         """Describe only that GPU anew, unless remapping ties the others' IDs to it."""
-        if (cut := self._allocator.cuts.get(uuid)) and not self._settings.legacy_preferred:
-            ailing = self._device(cut, set(), set())
-            devices = tuple(ailing if d.name == uuid else d for d in self._inventory.devices)
+        if (
+            partition := self._allocator.partitions.get(uuid)
+        ) and not self._settings.legacy_preferred:
+            faulty = self._device(partition, set(), set())
+            devices = tuple(faulty if d.name == uuid else d for d in self._inventory.devices)
             if devices != self._inventory.devices:
                 self._inventory = replace(self._inventory, devices=devices)
                 self._publish(self._inventory)
             self._chores.set()
         else:
-            self._fleet_changed()
+            self._state_changed()
 
     def _refresh(self) -> None:
         # Standing by cannot wait for the driver: held IDs would be registered meanwhile.
         if not (self._scanned or self._predecessor or self._inventory.standby):
             return
-        cuts = list(self._allocator.cuts.values())
-        surplus = self._allocator.surplus_tickets()
-        spared = held_without_limits(self._holdings()) if self._host.limits_problem else set()
-        notes = [self._cordon_note, self._fleet.problem]
+        partitions = list(self._allocator.partitions.values())
+        surplus = self._allocator.surplus_virtual_ids()
+        spared = held_without_limits(self._allocations()) if self._host.limits_problem else set()
+        notes = [self._cordon_note, self._gpu_state.problem]
         if self._predecessor:
             notes.append(
                 f"another GPU plugin still answers on {self._predecessor}; "
                 "waiting, and taking over when it is gone"
             )
         self._inventory = Inventory(
-            devices=tuple(self._device(cut, surplus, spared) for cut in cuts),
-            notes=(*filter(None, notes), *advice(self._settings, cuts, self._host)),
-            labels=node_labels(cuts),
+            devices=tuple(self._device(partition, surplus, spared) for partition in partitions),
+            notes=(*filter(None, notes), *advice(self._settings, partitions, self._host)),
+            labels=node_labels(partitions),
             standby=bool(self._predecessor),
             pending=not self._scanned,
         )
         self._publish(self._inventory)
         self._chores.set()
 
-    def _device(self, cut: Cut, surplus: set[str], spared: set[str]) -> Device:
-        uuid, problem = cut.gpu.uuid, self._host.limits_problem
-        ailment = self._fleet.ailment(uuid)
-        obstacle = "waiting for its first answer" if uuid in self._fleet.unconfirmed else ""
+    def _device(self, partition: Partition, surplus: set[str], spared: set[str]) -> Device:
+        uuid, problem = partition.gpu.uuid, self._host.limits_problem
+        unhealthy_reason = self._gpu_state.unhealthy_reason(uuid)
+        obstacle = "waiting for its first answer" if uuid in self._gpu_state.unconfirmed else ""
         if uuid in spared:  # a starting kubelet would fail them over a file that they never use
-            return device_of(cut, ailment, problem, surplus)
-        return device_of(cut, ailment or problem, obstacle, surplus)
+            return device_of(partition, unhealthy_reason, problem, surplus)
+        return device_of(partition, unhealthy_reason or problem, obstacle, surplus)
 
     async def _drive(self) -> NoReturn:
         """Keep NVML open, except while the whole plugin is cordoned."""
@@ -169,7 +171,7 @@ class VgpuPlugin:
                     monitor = group.create_task(self._monitor.run())
                     await self._until(self._is_cordoned)
                     monitor.cancel()
-            self._fleet.lose_sight()
+            self._gpu_state.lose_sight()
             async with asyncio.TaskGroup() as group:
                 closing = group.create_task(self._report_closing())
                 await self._until(lambda: not self._is_cordoned())
@@ -177,7 +179,7 @@ class VgpuPlugin:
 
     async def _report_closing(self) -> None:
         self._cordon_note = "cordoned: waiting for NVML's last calls to return"
-        self._fleet_changed()
+        self._state_changed()
         await self._monitor.closed()
         self._cordon_note = "cordoned: NVML is shut down until `device-agent uncordon vgpu`"
         self._refresh()
@@ -193,24 +195,24 @@ class VgpuPlugin:
     async def _follow_bus(self) -> None:
         topics: list[Topic[Any]] = [self._bus.cordons]
         if self._settings.legacy_preferred:
-            topics += [self._bus.holdings, self._bus.offers]
+            topics += [self._bus.allocations, self._bus.device_lists]
         changed = subscribe(*topics)
         while await changed.wait():
-            self._fleet.clear_uncordoned()
+            self._gpu_state.clear_uncordoned()
             self._refresh()
 
-    async def _follow_holdings(self) -> None:
-        async for _ in self._bus.holdings:
-            self._allocator.history.note_holdings(self._holdings())
+    async def _follow_allocations(self) -> None:
+        async for _ in self._bus.allocations:
+            self._allocator.history.note_allocations(self._allocations())
             if self._host.limits_problem:
                 self._refresh()
 
-    def _holdings(self) -> list[Holding]:
-        holdings = self._bus.holdings.value
-        return [held for held in holdings if self.serves(held.resource) or owns(self, held)]
+    def _allocations(self) -> list[Allocation]:
+        allocations = self._bus.allocations.value
+        return [held for held in allocations if self.serves(held.resource) or owns(self, held)]
 
     async def _prepare_host(self) -> None:
-        mounted = {m.host_path for held in self._bus.holdings.value for m in held.answer.mounts}
+        mounted = {m.host_path for held in self._bus.allocations.value for m in held.answer.mounts}
         prepare = partial(prepare_host, self._settings, self._paths, mounted)
         try:
             self._host = await self._files.call(prepare, deadline=FILE_SECONDS)
@@ -260,7 +262,7 @@ class VgpuPlugin:
         logged: Sequence[str] = ()
         while await self._chores.wait():
             await asyncio.sleep(CHORES_DELAY_SECONDS)
-            if (memory := self._fleet.memory(saved.boot_id)) != saved:
+            if (memory := self._gpu_state.memory(saved.boot_id)) != saved:
                 try:
                     await self._store.save(memory)
                     saved, complaint = memory, ""
@@ -269,7 +271,7 @@ class VgpuPlugin:
                         log.warning("gpu faults would not outlast a restart", error=str(error))
                     complaint = str(error)
             # Having no driver is nothing to worry about on a node that has no GPUs.
-            say = log.warning if self._fleet.gpus else log.info
+            say = log.warning if self._gpu_state.gpus else log.info
             for note in self._inventory.notes:
                 if note not in logged:
                     say("gpu note", note=note)
@@ -277,7 +279,9 @@ class VgpuPlugin:
             await self._name_processes()
 
     async def _name_processes(self) -> None:
-        pids = {pid for reading in self._fleet.readings.values() for pid in reading.process_bytes}
+        pids = {
+            pid for reading in self._gpu_state.readings.values() for pid in reading.process_bytes
+        }
         self._owners = {pid: owner for pid, owner in self._owners.items() if pid in pids}
         if new := pids - self._owners.keys():
             with contextlib.suppress(TimeoutError):
@@ -287,7 +291,11 @@ class VgpuPlugin:
                 )
 
     def _gauges(self) -> Iterator[Metric]:
-        fleet, cuts, holdings = self._fleet, self._allocator.cuts, self._bus.holdings.value
-        yield from usage.gpu_gauges(list(cuts.values()), fleet.readings)
-        yield from usage.holder_gauges(cuts, self._holdings())
-        yield usage.process_gauge(fleet.readings, self._owners, holdings)
+        gpu_state, partitions, allocations = (
+            self._gpu_state,
+            self._allocator.partitions,
+            self._bus.allocations.value,
+        )
+        yield from usage.gpu_gauges(list(partitions.values()), gpu_state.readings)
+        yield from usage.holder_gauges(partitions, self._allocations())
+        yield usage.process_gauge(gpu_state.readings, self._owners, allocations)

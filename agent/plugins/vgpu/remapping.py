@@ -10,11 +10,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from msgspec import Struct
 
-from agent.core.devices import Holding
-from agent.core.errors import AllocationError
+from agent.devices.model import Allocation
+from agent.errors import AllocationError
+from agent.plugins.vgpu.partitioning import Partition, gpu_named_by
 from agent.plugins.vgpu.placement import Placement
-from agent.plugins.vgpu.slicing import Cut, gpu_named_by
-from agent.plugins.vgpu.stakes import record_of, remappings
+from agent.plugins.vgpu.shares import record_of, remappings
 
 # Kubelet saves an answer within milliseconds. A long wait costs no capacity, because the ticket
 # of an answer that was never saved gets the same slice again.
@@ -31,49 +31,51 @@ class Table:
     def __init__(self) -> None:
         self._saved: list[tuple[str, str]] = []
         self._unsaved: dict[str, _Unsaved] = {}
-        self._holdings: Sequence[Holding] = ()
+        self._allocations: Sequence[Allocation] = ()
 
-    def rebuild(self, holdings: Sequence[Holding], now: float) -> None:
+    def rebuild(self, allocations: Sequence[Allocation], now: float) -> None:
         serials = set()
-        if holdings is not self._holdings:
-            self._holdings = holdings
-            self._saved = [pair for holding in holdings for pair in remappings(holding.answer)]
-            serials = {record.serial for record in map(record_of, holdings) if record}
+        if allocations is not self._allocations:
+            self._allocations = allocations
+            self._saved = [
+                pair for allocation in allocations for pair in remappings(allocation.answer)
+            ]
+            serials = {record.serial for record in map(record_of, allocations) if record}
         self._unsaved = {
-            ticket: answer
-            for ticket, answer in self._unsaved.items()
-            if answer.serial not in serials and now - answer.at < UNSAVED_SECONDS
+            virtual_id: edits
+            for virtual_id, edits in self._unsaved.items()
+            if edits.serial not in serials and now - edits.at < UNSAVED_SECONDS
         }
 
-    def book(self, slice_by_ticket: Mapping[str, str], serial: str, now: float) -> None:
-        for ticket, slice_id in slice_by_ticket.items():
-            self._unsaved[ticket] = _Unsaved(slice_id, serial, now)
+    def book(self, slice_by_virtual_id: Mapping[str, str], serial: str, now: float) -> None:
+        for virtual_id, slice_id in slice_by_virtual_id.items():
+            self._unsaved[virtual_id] = _Unsaved(slice_id, serial, now)
 
-    def tickets_by_slice(self) -> dict[str, set[str]]:
+    def virtual_ids_by_slice(self) -> dict[str, set[str]]:
         table: dict[str, set[str]] = defaultdict(set)
-        for ticket, slice_id in self._saved:
-            table[slice_id].add(ticket)
-        for ticket, answer in self._unsaved.items():
-            table[answer.slice_id].add(ticket)
+        for virtual_id, slice_id in self._saved:
+            table[slice_id].add(virtual_id)
+        for virtual_id, edits in self._unsaved.items():
+            table[edits.slice_id].add(virtual_id)
         return dict(table)
 
     def assign(
         self,
-        tickets: Sequence[str],
-        usable: Sequence[Cut],
+        virtual_ids: Sequence[str],
+        usable: Sequence[Partition],
         placement: Placement,
         numa_nodes: Collection[int | None],
     ) -> dict[str, str]:
         """Pick a slice of the usable GPUs for each ticket, or raise `AllocationError`."""
-        table = self.tickets_by_slice()
-        ids = {slice_id for cut in usable for slice_id in cut.ids}
+        table = self.virtual_ids_by_slice()
+        ids = {slice_id for partition in usable for slice_id in partition.ids}
         # An init container's tickets come again, and so do those of a pod whose end we missed.
         kept = {
-            ticket: slice_id
-            for slice_id, (ticket, *rivals) in table.items()
-            if ticket in tickets and not rivals and slice_id in ids
+            virtual_id: slice_id
+            for slice_id, (virtual_id, *rivals) in table.items()
+            if virtual_id in virtual_ids and not rivals and slice_id in ids
         }
-        new = sorted(set(tickets) - kept.keys())
+        new = sorted(set(virtual_ids) - kept.keys())
         free = ids - table.keys()
         if len(free) < len(new):
             raise AllocationError(
@@ -82,24 +84,29 @@ class Table:
             )
 
         def choose(among: Collection[str]) -> list[str]:
-            return placement.choose(among, list(kept.values()), len(tickets))[len(kept) :]
+            return placement.choose(among, list(kept.values()), len(virtual_ids))[len(kept) :]
 
         anywhere = choose(free)
-        local = {i for cut in usable if cut.gpu.numa_node in numa_nodes for i in cut.ids}
+        local = {
+            i
+            for partition in usable
+            if partition.gpu.numa_node in numa_nodes
+            for i in partition.ids
+        }
         nearby = choose(free & local)
         as_good = len(nearby) == len(new) and _gpu_count(nearby) == _gpu_count(anywhere)
         return dict(sorted((kept | _pair_up(new, nearby if as_good else anywhere, free)).items()))
 
-    def surplus(self, usable: Iterable[Cut]) -> set[str]:
+    def surplus(self, usable: Iterable[Partition]) -> set[str]:
         """Name the free tickets that no slice is left for.
 
         That happens when a GPU goes whose tickets hold slices of the others.
         """
-        table = self.tickets_by_slice()
-        ids = {slice_id for cut in usable for slice_id in cut.ids}
+        table = self.virtual_ids_by_slice()
+        ids = {slice_id for partition in usable for slice_id in partition.ids}
         busy = ids & table.keys()
-        tickets = ids & {ticket for holders in table.values() for ticket in holders}
-        return set(sorted(busy - tickets)[: max(0, len(busy) - len(tickets))])
+        virtual_ids = ids & {virtual_id for holders in table.values() for virtual_id in holders}
+        return set(sorted(busy - virtual_ids)[: max(0, len(busy) - len(virtual_ids))])
 
 
 def _gpu_count(slices: Iterable[str]) -> int:
@@ -107,14 +114,14 @@ def _gpu_count(slices: Iterable[str]) -> int:
 
 
 def _pair_up(
-    tickets: Sequence[str], slices: Sequence[str], free: Collection[str]
+    virtual_ids: Sequence[str], slices: Sequence[str], free: Collection[str]
 ) -> dict[str, str]:
     """Where it makes no difference, let a ticket have its own slice: kubelet believes it has."""
-    pairs = {ticket: ticket for ticket in tickets if ticket in slices}
+    pairs = {virtual_id: virtual_id for virtual_id in virtual_ids if virtual_id in slices}
     spare = [slice_id for slice_id in slices if slice_id not in pairs]
-    for ticket in tickets:
-        alike = [i for i in spare if gpu_named_by(i) == gpu_named_by(ticket)]
-        if ticket not in pairs and ticket in free and alike:
-            pairs[ticket] = ticket
+    for virtual_id in virtual_ids:
+        alike = [i for i in spare if gpu_named_by(i) == gpu_named_by(virtual_id)]
+        if virtual_id not in pairs and virtual_id in free and alike:
+            pairs[virtual_id] = virtual_id
             spare.remove(alike[0])
-    return pairs | dict(zip((t for t in tickets if t not in pairs), spare, strict=True))
+    return pairs | dict(zip((t for t in virtual_ids if t not in pairs), spare, strict=True))

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from msgspec import Meta
 
-from agent.core.settings import Duration, ResourceName, Section, SettingError
+from agent.settings.types import Duration, ResourceName, Section, SettingError
 
 MAX_SPLIT = 65536  # about as many IDs as fit into the one message that kubelet accepts
 MAX_SCALING = MAX_SPLIT  # at which the thinnest slice is promised its whole GPU

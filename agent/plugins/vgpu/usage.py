@@ -5,18 +5,20 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from prometheus_client.metrics_core import Metric
 
-from agent.core.devices import Holding
+from agent.devices.model import Allocation
 from agent.plugins.vgpu.hardware import MIB, Reading
+from agent.plugins.vgpu.partitioning import Partition
 from agent.plugins.vgpu.processes import Owner
-from agent.plugins.vgpu.slicing import Cut
-from agent.plugins.vgpu.stakes import record_of, stakes_of
+from agent.plugins.vgpu.shares import record_of, shares_of
 from agent.telemetry.metrics import Samples, gauge_family
 
 GPU = ["gpu"]
 CONTAINER = ["gpu", "namespace", "pod", "container"]
 
 
-def gpu_gauges(cuts: Sequence[Cut], readings: Mapping[str, Reading]) -> Iterator[Metric]:
+def gpu_gauges(
+    partitions: Sequence[Partition], readings: Mapping[str, Reading]
+) -> Iterator[Metric]:
     def measured(pick: Callable[[Reading], int | None], per_unit: int = 1) -> Samples:
         values = ((uuid, pick(reading)) for uuid, reading in readings.items())
         return (([uuid], value / per_unit) for uuid, value in values if value is not None)
@@ -25,16 +27,19 @@ def gpu_gauges(cuts: Sequence[Cut], readings: Mapping[str, Reading]) -> Iterator
         "gpu_info",
         "Always 1; says what each GPU is.",
         ["gpu", "model", "pci_address", "resource"],
-        (([c.gpu.uuid, c.gpu.model, c.gpu.pci_address, c.resource], 1) for c in cuts),
+        (([c.gpu.uuid, c.gpu.model, c.gpu.pci_address, c.resource], 1) for c in partitions),
     )
     yield gauge_family(
-        "gpu_slices", "Slices the GPU is cut into.", GPU, (([c.gpu.uuid], len(c.ids)) for c in cuts)
+        "gpu_slices",
+        "Slices the GPU is cut into.",
+        GPU,
+        (([c.gpu.uuid], len(c.ids)) for c in partitions),
     )
     yield gauge_family(
         "gpu_memory_total_bytes",
         "Memory of the GPU.",
         GPU,
-        (([cut.gpu.uuid], cut.gpu.memory_mib * MIB) for cut in cuts),
+        (([partition.gpu.uuid], partition.gpu.memory_mib * MIB) for partition in partitions),
     )
     yield gauge_family(
         "gpu_memory_used_bytes", "GPU memory in use.", GPU, measured(lambda r: r.memory_used_bytes)
@@ -56,21 +61,28 @@ def gpu_gauges(cuts: Sequence[Cut], readings: Mapping[str, Reading]) -> Iterator
     )
 
 
-def holder_gauges(cuts: Mapping[str, Cut], holdings: Sequence[Holding]) -> Iterator[Metric]:
+def holder_gauges(
+    partitions: Mapping[str, Partition], allocations: Sequence[Allocation]
+) -> Iterator[Metric]:
     # By ID, because an init container shares its slices with the containers after it.
-    promised_by_id: dict[str, dict[str, int]] = {uuid: {} for uuid in cuts}
+    promised_by_id: dict[str, dict[str, int]] = {uuid: {} for uuid in partitions}
     slices: Counter[tuple[str, ...]] = Counter()
     promised: Counter[tuple[str, ...]] = Counter()
-    for holding in holdings:
-        record = record_of(holding)
-        for stake in stakes_of(holding):
-            uuid, size = stake.device, 0
-            labels = (uuid, holding.namespace, holding.pod or holding.pod_uid, holding.container)
-            slices[labels] += len(stake.ids)
-            if record and uuid in record.gpus and uuid in cuts:
-                size = record.gpus[uuid].slice_mib(cuts[uuid].gpu.memory_mib) * MIB
-                promised[labels] += size * len(stake.ids)
-            promised_by_id.setdefault(uuid, {}).update(dict.fromkeys(stake.ids, size))
+    for allocation in allocations:
+        record = record_of(allocation)
+        for share in shares_of(allocation):
+            uuid, size = share.device, 0
+            labels = (
+                uuid,
+                allocation.namespace,
+                allocation.pod or allocation.pod_uid,
+                allocation.container,
+            )
+            slices[labels] += len(share.ids)
+            if record and uuid in record.gpus and uuid in partitions:
+                size = record.gpus[uuid].slice_mib(partitions[uuid].gpu.memory_mib) * MIB
+                promised[labels] += size * len(share.ids)
+            promised_by_id.setdefault(uuid, {}).update(dict.fromkeys(share.ids, size))
 
     yield gauge_family(
         "gpu_slices_held",
@@ -96,17 +108,17 @@ def holder_gauges(cuts: Mapping[str, Cut], holdings: Sequence[Holding]) -> Itera
 
 
 def process_gauge(
-    readings: Mapping[str, Reading], owners: Mapping[int, Owner], holdings: Sequence[Holding]
+    readings: Mapping[str, Reading], owners: Mapping[int, Owner], allocations: Sequence[Allocation]
 ) -> Metric:
     """A pod that holds no device goes by its UID, and the host's own processes by no name."""
-    by_pod: dict[str, list[Holding]] = defaultdict(list)
-    for holding in holdings:
-        by_pod[holding.pod_uid].append(holding)
+    by_pod: dict[str, list[Allocation]] = defaultdict(list)
+    for allocation in allocations:
+        by_pod[allocation.pod_uid].append(allocation)
 
     def names(owner: Owner) -> tuple[str, str, str]:
         if not (held := by_pod.get(owner.pod_uid)):
             return "", owner.pod_uid, owner.container
-        only = held[0].container if len({holding.container for holding in held}) == 1 else ""
+        only = held[0].container if len({allocation.container for allocation in held}) == 1 else ""
         return held[0].namespace, held[0].pod or owner.pod_uid, owner.container or only
 
     used: Counter[tuple[str, ...]] = Counter()

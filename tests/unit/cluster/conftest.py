@@ -1,8 +1,8 @@
 import pytest
 
-from agent.cluster import credentials, informer
-from agent.cluster.session import Cluster
-from agent.telemetry.metrics import Metrics
+from agent.cluster import credentials
+from agent.cluster.runtime import informer
+from agent.cluster.runtime.session import Cluster
 from tests.unit.cluster.server import Server, running, write_kubeconfig
 
 
@@ -13,11 +13,6 @@ def _no_credentials_of_this_machine(monkeypatch, tmp_path):
     kubelets = (tmp_path / "kubeadm.conf", tmp_path / "k3s.conf")
     monkeypatch.setattr(credentials, "KUBELET_KUBECONFIGS", kubelets)
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT_DIR", tmp_path / "account")
-
-
-@pytest.fixture
-def metrics():
-    return Metrics()
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import yaml
 from agent.cluster import credentials
 from agent.cluster.client import connect
 from agent.cluster.errors import CredentialsError, NoCredentialsError
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.session import Cluster
 from tests.support.wait import eventually
 from tests.unit.cluster.server import running, write_kubeconfig
 
@@ -122,7 +122,8 @@ async def test_having_no_credentials_is_normal_until_they_appear(tmp_path, serve
 
 def test_heavy_libraries_wait_for_credentials():
     script = (
-        "import sys, agent.cluster.session, agent.cluster.queue, agent.cluster.webhook;"
+        "import sys, agent.cluster.runtime.session, agent.cluster.runtime.queue;"
+        "import agent.webhooks.server;"
         "print({'aiohttp', 'kubernetes_asyncio'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

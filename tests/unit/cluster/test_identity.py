@@ -4,7 +4,7 @@ import pytest
 
 from agent.cluster import identity
 from agent.cluster.client import connect
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.session import Cluster
 from tests.support.cluster.pki import Authority
 from tests.support.needs import need_programs
 from tests.unit.cluster.server import running, write_kubeconfig
@@ -38,7 +38,7 @@ async def test_node_name_order(tmp_path, monkeypatch):
 async def test_server_is_asked_whose_token_it_is_until_it_answers(
     server, metrics, tmp_path, monkeypatch, answer, name
 ):
-    monkeypatch.setattr("agent.cluster.session.FIRST_RETRY_SECONDS", 0.001)
+    monkeypatch.setattr("agent.cluster.runtime.session.FIRST_RETRY_SECONDS", 0.001)
     cluster = Cluster(write_kubeconfig(tmp_path / "c", server.url, {"token": "t"}), None, metrics)
     async with running(cluster.run()), running(cluster.node_name()) as naming:
         (await server.next()).refuse(503)

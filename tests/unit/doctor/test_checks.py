@@ -5,15 +5,16 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from agent.cli.manifests import collect_needs
+from agent.cli.manifests import collect_requirements
 from agent.config import Config, load_config
-from agent.core.devices import Device
+from agent.devices.model import Device
 from agent.doctor.certificates import judge_expiry
 from agent.doctor.examination import examine
-from agent.doctor.findings import Check, must_fix, render_findings
 from agent.doctor.kubelet import check_rivals, judge_version
 from agent.doctor.process import check_host
+from agent.doctor.text import render_findings
 from agent.kubelet.settings import KubeletSettings
+from agent.manager.findings import Check, must_fix
 from agent.service import systemctl
 
 DEVICES = [
@@ -77,7 +78,7 @@ def test_a_finding_shows_its_remedy_and_only_a_problem_must_be_fixed():
 async def test_a_check_that_crashes_spares_the_rest(tmp_path, monkeypatch):
     monkeypatch.setattr(systemctl, "properties", lambda: {"LoadState": "loaded"})
     (tmp_path / "config.yaml").write_text("plugin: {}\n")
-    findings = await examine(tmp_path / "config.yaml", collect_needs)
+    findings = await examine(tmp_path / "config.yaml", collect_requirements)
     assert [(each.check, each.level) for each in findings] == [
         ("configuration", "problem"),
         ("service", "warning"),

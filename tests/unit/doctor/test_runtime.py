@@ -3,11 +3,11 @@
 import pytest
 
 from agent.config import Config, HostSettings, Plugins
-from agent.core.devices import Device
-from agent.core.errors import AgentError
+from agent.devices.model import Device
 from agent.doctor import runtime
 from agent.doctor.devices import Seen
-from agent.doctor.runtime_settings import find_runtime
+from agent.errors import AgentError
+from agent.host.container_runtime import find_runtime
 from agent.plugins.fpga.settings import FpgaSettings
 
 V2 = 'version = 2\n[plugins."io.containerd.grpc.v1.cri"{}]\n'

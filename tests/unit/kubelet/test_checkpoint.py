@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from agent.core.devices import Answer, Mount
+from agent.devices.model import ContainerEdits, Mount
 from agent.kubelet.api import v1beta1 as api
 from agent.kubelet.checkpoint import Checkpoint, CheckpointError
 
@@ -33,13 +33,13 @@ def test_the_stored_answer_is_decoded(tmp_path):
     (held,) = Checkpoint(tmp_path).parse(
         content(AllocResp=base64.b64encode(bytes(stored)).decode())
     )
-    assert held.answer == Answer(envs={"A": "1"}, mounts=(Mount("/c", "/h", True),))
+    assert held.answer == ContainerEdits(envs={"A": "1"}, mounts=(Mount("/c", "/h", True),))
 
 
 @pytest.mark.parametrize("stored", ["", None, "not base64", "/////w==", "CAE=", "EgIIAQ=="])
 def test_an_undecodable_answer_frees_nothing(tmp_path, stored):
     (held,) = Checkpoint(tmp_path).parse(content(AllocResp=stored))
-    assert (held.ids, held.answer) == (("x",), Answer())
+    assert (held.ids, held.answer) == (("x",), ContainerEdits())
 
 
 @pytest.mark.parametrize(

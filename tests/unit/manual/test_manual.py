@@ -9,8 +9,8 @@ import yaml
 
 from agent.cli.main import COMMANDS, main
 from agent.config import Config, load_config
-from agent.core.plugin import Plugin
-from agent.core.settings import Paths
+from agent.devices.plugin import Plugin
+from agent.settings.types import Paths
 from tests.support import manual
 from tests.support.needs import ROOT
 

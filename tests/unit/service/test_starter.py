@@ -2,7 +2,7 @@ import pytest
 
 from agent.config import Config, load_config
 from agent.plugins.lvm.groups import Volume, VolumeGroup
-from agent.service.hardware import nvidia_gpus
+from agent.plugins.vgpu.pci import nvidia_gpus
 from agent.service.starter import POD_RESOURCES_SOCKETS, Survey, starter_config
 
 

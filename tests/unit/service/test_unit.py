@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent import DEFAULT_CONFIG
-from agent.core.errors import AgentError
+from agent.errors import AgentError
 from agent.service import unit
 
 SHIPPED = unit.shipped_unit()

@@ -140,7 +140,7 @@ def test_descriptors_left_open_in_a_real_process_are_found():
 
 def test_a_part_that_was_restarted_is_found():
     restarted = Sample("device_agent_component_restarts_total", {"component": "lvm"}, 1)
-    assert any("lvm" in each for each in checks.ailing_parts([restarted]))
+    assert any("lvm" in each for each in checks.failing_components([restarted]))
 
 
 def test_the_mix_has_every_kind_by_its_weight_and_never_the_control():

@@ -7,9 +7,9 @@ import sys
 import pytest
 import structlog
 
+from agent.host.systemd import Systemd
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.settings import LogSettings
-from agent.telemetry.systemd import Systemd
 
 
 @pytest.fixture(autouse=True)

@@ -16,8 +16,10 @@ from pathlib import Path
 import structlog
 from asyncinotify import Mask
 
-from agent.cluster.cache import Cache
+from agent.aio.threads import SerialExecutor
+from agent.aio.topic import Wakeup
 from agent.cluster.records import Pod
+from agent.cluster.runtime.cache import Cache
 from agent.controllers.node_resource.local import limits
 from agent.controllers.node_resource.local.cgroups import (
     CgroupError,
@@ -26,10 +28,8 @@ from agent.controllers.node_resource.local.cgroups import (
     must_have_cgroup,
 )
 from agent.controllers.node_resource.local.limits import SYSTEMCTL_SECONDS, Cap
-from agent.core.bus import Wakeup
-from agent.core.errors import describe
-from agent.core.threads import Lane
-from agent.core.watch import watch_directory
+from agent.errors import describe
+from agent.host.watch import watch_directory
 
 log = structlog.get_logger()
 
@@ -46,7 +46,7 @@ class Caps:
         """By `namespace/name`, as is `problems`."""
         self.problems: dict[str, str] = {}
         self._sysfs, self._cgroup_root = sysfs, cgroup_root
-        self._lane = Lane("pod-caps")
+        self._executor = SerialExecutor("pod-caps")
         self._changed: set[str] = set()
         self._look_until: dict[str, float] = {}
         self._wakeup = Wakeup()
@@ -63,7 +63,7 @@ class Caps:
         if not wanted:
             return
         try:
-            layout, found = await self._lane.call(
+            layout, found = await self._executor.call(
                 lambda: self._survey(wanted), deadline=DEADLINE_SECONDS
             )
         except (CgroupError, OSError) as error:
@@ -80,7 +80,7 @@ class Caps:
             try:
                 if not in_force:
                     change = functools.partial(_put_in_force, layout, path, cap)
-                    await self._lane.call(change, deadline=DEADLINE_SECONDS)
+                    await self._executor.call(change, deadline=DEADLINE_SECONDS)
                     log.info("pod capped", pod=key, millicores=cap.millicores, memory=cap.memory)
                     if look_until:
                         self._look_until.setdefault(key, look_until)
@@ -121,7 +121,7 @@ class Caps:
         look = functools.partial(detect, self._sysfs, self._cgroup_root)
         while True:
             with contextlib.suppress(CgroupError, OSError):
-                return await self._lane.call(look, deadline=DEADLINE_SECONDS)
+                return await self._executor.call(look, deadline=DEADLINE_SECONDS)
             await asyncio.sleep(DETECT_SECONDS)
 
     def _look_at(self, pod: Pod | None) -> None:

@@ -13,8 +13,8 @@ from msgspec import Struct
 
 from agent.cluster.records import Pod
 from agent.controllers.node_resource.config_map import CgroupPath, HostApplication
-from agent.controllers.node_resource.pods import kubernetes_qos
-from agent.core.errors import AgentError
+from agent.controllers.node_resource.pod_facts import kubernetes_qos
+from agent.errors import AgentError
 
 # memory.stat, the longest that we read, has under 3 KiB.
 _READ_BYTES = 16384

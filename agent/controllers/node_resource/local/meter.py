@@ -16,6 +16,8 @@ import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
+from agent.aio.threads import SerialExecutor
+from agent.aio.topic import Topic
 from agent.cluster.records import Pod
 from agent.controllers.node_resource.amounts import Amount
 from agent.controllers.node_resource.config_map import HostApplication
@@ -37,13 +39,11 @@ from agent.controllers.node_resource.local.sampling import (
 )
 from agent.controllers.node_resource.model import Unknown
 from agent.controllers.node_resource.objects import NoUsage, Usage
-from agent.controllers.node_resource.pods import PROD, PodFacts
+from agent.controllers.node_resource.pod_facts import PROD, PodFacts
 from agent.controllers.node_resource.strategy import Strategy
-from agent.core.bus import Topic
-from agent.core.errors import describe
-from agent.core.settings import Paths
-from agent.core.store import Store, StoreError
-from agent.core.threads import Lane
+from agent.errors import describe
+from agent.host.store import Store, StoreError
+from agent.settings.types import Paths
 
 log = structlog.get_logger()
 
@@ -79,7 +79,7 @@ class Meter:
         self.problem = ""
         self.save_problem = ""
         self._paths, self._cgroup_root = paths, cgroup_root
-        self._lane = Lane("node-usage")
+        self._executor = SerialExecutor("node-usage")
         self._store = Store(paths.state_dir / "usage-history.json", dict[str, History])
         self._histories: dict[str, History] = {}
         self._last: Reading | None = None
@@ -108,7 +108,7 @@ class Meter:
         """Take one reading, and publish a report if one is due."""
         strategy = subject.strategy
         try:
-            self.layout, reading, pods = await self._lane.call(
+            self.layout, reading, pods = await self._executor.call(
                 lambda: self._read(subject), deadline=READ_DEADLINE_SECONDS
             )
         except (CgroupError, OSError, ValueError) as error:

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.metrics_core import Metric
 
-from agent.cluster.cache import Cache
 from agent.cluster.records import Pod
-from agent.cluster.session import Cluster
+from agent.cluster.runtime.cache import Cache
+from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_resource import names
 from agent.controllers.node_resource.config_map import first_match
 from agent.controllers.node_resource.configuration import Configuration
+from agent.controllers.node_resource.input_cache import InputCache
 from agent.controllers.node_resource.local.caps import Caps
 from agent.controllers.node_resource.local.meter import Meter, Subject
 from agent.controllers.node_resource.plugins.ratios import stored_ratio
 from agent.controllers.node_resource.settings import NodeResourceSettings
-from agent.controllers.node_resource.world import World
-from agent.core.quantity import approximate_bytes
-from agent.core.settings import Paths
+from agent.quantity import approximate_bytes
+from agent.settings.types import Paths
 from agent.telemetry.metrics import gauge_family
 
 
@@ -29,16 +29,20 @@ class LocalSource:
         self.caps = Caps(paths.sysfs, settings.cgroup_root)
         self._settings, self._configuration = settings, configuration
 
-    async def run(self, cluster: Cluster, world: World, on_usage: Callable[[str], None]) -> None:
+    async def run(
+        self, cluster: Cluster, input_cache: InputCache, on_usage: Callable[[str], None]
+    ) -> None:
         name = await cluster.node_name()
         plugins = names.enabled_plugins(self._settings.plugins)
 
         def cpu_ratio() -> float:
-            return (stored_ratio(world.nodes[name]) if name in world.nodes else None) or 1
+            return (
+                stored_ratio(input_cache.nodes[name]) if name in input_cache.nodes else None
+            ) or 1
 
         async with cluster.own_pods() as pods, asyncio.TaskGroup() as group:
             if names.BATCH in plugins or names.MID in plugins:
-                group.create_task(self.meter.run(lambda: self._subject(world, name, pods)))
+                group.create_task(self.meter.run(lambda: self._subject(input_cache, name, pods)))
             if self._settings.cap_pods:
                 group.create_task(self.caps.run(pods, cpu_ratio))
             async for _ in self.meter.usage:
@@ -65,14 +69,18 @@ class LocalSource:
             [(["capped"], len(self.caps.in_force.keys() - failed)), (["uncapped"], len(failed))],
         )
 
-    def _subject(self, world: World, name: str, pods: Cache[Pod]) -> Subject | None:
+    def _subject(self, input_cache: InputCache, name: str, pods: Cache[Pod]) -> Subject | None:
         """The last known pods will do: an outage of the API server does not stop measuring."""
-        node = world.nodes.get(name)
-        if node is None or world.first_list_missing() or not (strategy := world.strategy(node)):
+        node = input_cache.nodes.get(name)
+        if (
+            node is None
+            or input_cache.first_list_missing()
+            or not (strategy := input_cache.strategy(node))
+        ):
             return None
         hosted = self._configuration.host_applications.value
         own = hosted and (first_match(hosted.node_configs, node.labels) or hosted)
-        live = world.pods(name)
+        live = input_cache.pods(name)
         return Subject(
             strategy=strategy,
             allocatable=node.allocatable,

@@ -22,7 +22,7 @@ from agent.controllers.node_resource.names import (
 )
 from agent.controllers.node_resource.objects import NodeFacts, NoUsage, Usage
 from agent.controllers.node_resource.plugins.idle import fresh_usage, reservation
-from agent.controllers.node_resource.pods import BATCH, LOW_PRIORITIES, MID, PROD, PodFacts
+from agent.controllers.node_resource.pod_facts import BATCH, LOW_PRIORITIES, MID, PROD, PodFacts
 from agent.controllers.node_resource.strategy import Strategy
 
 THIRD_PARTY_ANNOTATION = NODE_PREFIX + "thirdPartyAllocations"

@@ -7,7 +7,7 @@ from agent.controllers.node_resource.model import Inputs, Offer, Sum, Term
 from agent.controllers.node_resource.names import MID_RESOURCES
 from agent.controllers.node_resource.objects import NoUsage, Usage
 from agent.controllers.node_resource.plugins.idle import fresh_usage, reservation
-from agent.controllers.node_resource.pods import PROD
+from agent.controllers.node_resource.pod_facts import PROD
 
 
 def mid(inputs: Inputs, earlier: Offer) -> Offer:

@@ -1,0 +1,1 @@
+"""Small tools for asyncio: topics, threads, back-off and a rate limit."""

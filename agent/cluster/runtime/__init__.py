@@ -1,0 +1,1 @@
+"""What controllers are built from: informers, work queues, Leases, Events and manifests."""

@@ -1,0 +1,188 @@
+"""What a controller needs from the cluster, and the objects that provide it.
+
+Each controller states its `Requirements` as data. `render` and `render_webhooks` turn them into
+objects, and `doctor` checks the same rules against the server. Access is granted to one
+ServiceAccount and one group, so either a token or a client certificate can carry it.
+"""
+
+import base64
+from collections.abc import Iterable, Sequence
+from typing import Literal
+
+import msgspec
+
+from agent.cluster.kinds import EVENTS, LEASES, Json, Kind
+
+NAME = "device-agent"
+ACCOUNT_NAMESPACE = "kube-system"
+GROUP = "device-agents"
+# A review takes about a millisecond; this bounds what a dead host costs the API server's client.
+WEBHOOK_TIMEOUT_SECONDS = 5
+
+_RBAC = "rbac.authorization.k8s.io"
+
+
+class Rule(msgspec.Struct, frozen=True):
+    """Verbs on a kind: everywhere unless `namespace` is set, on any object unless `names` is."""
+
+    kind: Kind
+    verbs: tuple[str, ...]
+    subresource: str = ""
+    namespace: str = ""
+    names: tuple[str, ...] = ()
+
+
+class Webhook(msgspec.Struct, frozen=True):
+    """An admission webhook at `path` of the webhook server. While none answers, requests fail."""
+
+    name: str
+    type: Literal["Mutating", "Validating"]
+    path: str
+    kind: Kind
+    operations: tuple[str, ...]
+    match_conditions: dict[str, str] = {}  # name -> CEL expression
+
+
+class Requirements(msgspec.Struct, frozen=True):
+    rules: tuple[Rule, ...] = ()
+    crds: tuple[Json, ...] = ()
+    webhooks: tuple[Webhook, ...] = ()
+
+    def __add__(self, other: "Requirements") -> "Requirements":
+        rules = tuple(dict.fromkeys(self.rules + other.rules))
+        return Requirements(rules, self.crds + other.crds, self.webhooks + other.webhooks)
+
+
+WATCH = ("list", "watch")
+
+
+def event_rule(namespace: str = "default") -> Rule:
+    """For the recorder. Events about Nodes and other cluster-scoped objects go in `default`."""
+    return Rule(EVENTS, ("create", "patch"), namespace=namespace)
+
+
+def lease_rules(namespace: str, name: str) -> tuple[Rule, ...]:
+    """For an election. RBAC cannot limit `create` to a name."""
+    return (
+        Rule(LEASES, ("create",), namespace=namespace),
+        Rule(LEASES, ("get", "update"), namespace=namespace, names=(name,)),
+    )
+
+
+def crd(
+    kind: Kind,
+    *,
+    namespaced: bool,
+    spec: Json,
+    status: Json | None = None,
+    columns: Sequence[Json] = (),
+    short_names: Sequence[str] = (),
+) -> Json:
+    """A CustomResourceDefinition from the OpenAPI schemas of its spec and status."""
+    version: Json = {"name": kind.version, "served": True, "storage": True}
+    properties = {"spec": spec}
+    if status is not None:
+        properties["status"] = status
+        version["subresources"] = {"status": {}}
+    if columns:
+        version["additionalPrinterColumns"] = list(columns)
+    version["schema"] = {"openAPIV3Schema": {"type": "object", "properties": properties}}
+    names: Json = {"kind": kind.name, "plural": kind.plural}
+    if short_names:
+        names["shortNames"] = list(short_names)
+    return {
+        **_header("apiextensions.k8s.io/v1", "CustomResourceDefinition", kind.resource),
+        "spec": {
+            "group": kind.group,
+            "names": names,
+            "scope": "Namespaced" if namespaced else "Cluster",
+            "versions": [version],
+        },
+    }
+
+
+def render(requirements: Requirements) -> list[Json]:
+    """The CRDs, the identity and its RBAC, in an order in which they can be applied."""
+    objects = [*requirements.crds, _header("v1", "ServiceAccount", NAME, ACCOUNT_NAMESPACE)]
+    for namespace in sorted({rule.namespace for rule in requirements.rules}):
+        objects += _role(
+            namespace, [rule for rule in requirements.rules if rule.namespace == namespace]
+        )
+    return objects
+
+
+def render_webhooks(webhooks: Sequence[Webhook], url: str, authority: bytes) -> list[Json]:
+    """Configurations that send reviews to `url`, whose certificate `authority` has signed."""
+    return [
+        {
+            **_header("admissionregistration.k8s.io/v1", f"{type_}WebhookConfiguration", NAME),
+            "webhooks": [_webhook(hook, url, authority) for hook in webhooks if hook.type == type_],
+        }
+        for type_ in sorted({hook.type for hook in webhooks})
+    ]
+
+
+def _header(api_version: str, kind: str, name: str, namespace: str = "") -> Json:
+    metadata: Json = {"name": name, "labels": {"app.kubernetes.io/name": NAME}}
+    if namespace:
+        metadata["namespace"] = namespace
+    return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
+
+
+def _role(namespace: str, rules: Iterable[Rule]) -> list[Json]:
+    kind = "Role" if namespace else "ClusterRole"
+    role = {**_header(f"{_RBAC}/v1", kind, NAME, namespace), "rules": _policy_rules(rules)}
+    binding = {
+        **_header(f"{_RBAC}/v1", f"{kind}Binding", NAME, namespace),
+        "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": NAME},
+        "subjects": [
+            {"kind": "ServiceAccount", "name": NAME, "namespace": ACCOUNT_NAMESPACE},
+            {"kind": "Group", "name": GROUP, "apiGroup": _RBAC},
+        ],
+    }
+    return [role, binding]
+
+
+def _policy_rules(rules: Iterable[Rule]) -> list[Json]:
+    """Resources that get the same access share one entry, so that a person can review them."""
+    entries: dict[object, Json] = {}
+    for rule in rules:
+        entry = entries.setdefault(
+            (rule.kind.group, rule.verbs, rule.names),
+            {"apiGroups": [rule.kind.group], "resources": [], "verbs": list(rule.verbs)},
+        )
+        entry["resources"].append(f"{rule.kind.plural}/{rule.subresource}".rstrip("/"))
+        if rule.names:
+            entry["resourceNames"] = list(rule.names)
+    return list(entries.values())
+
+
+def _webhook(hook: Webhook, url: str, authority: bytes) -> Json:
+    client = {"url": url.rstrip("/") + hook.path}
+    if authority:
+        client["caBundle"] = base64.b64encode(authority).decode()
+    rendered: Json = {
+        "name": hook.name,
+        "admissionReviewVersions": ["v1"],
+        "clientConfig": client,
+        "failurePolicy": "Fail",
+        "sideEffects": "None",
+        "timeoutSeconds": WEBHOOK_TIMEOUT_SECONDS,
+        "rules": [
+            {
+                "apiGroups": [hook.kind.group],
+                "apiVersions": [hook.kind.version],
+                "resources": [hook.kind.plural],
+                "operations": list(hook.operations),
+            }
+        ],
+    }
+    if hook.type == "Mutating":
+        # So that we also see what a later webhook adds, such as a sidecar. Ours are idempotent.
+        rendered["reinvocationPolicy"] = "IfNeeded"
+    if hook.match_conditions:
+        rendered["matchConditions"] = [
+            {"name": name, "expression": expression}
+            for name, expression in hook.match_conditions.items()
+        ]
+    return rendered

@@ -1,0 +1,105 @@
+"""What the calculation needs to know of a pod: its classes and its requests."""
+
+import math
+import sys
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from agent.cluster.records import Container, Pod, PodSpec
+from agent.controllers.node_resource.amounts import Amount, Number, amount_of, number
+from agent.controllers.node_resource.names import IDLE_RESOURCES
+
+PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
+LOW_PRIORITIES = (BATCH, FREE)
+
+_QOS_LABEL = "koordinator.sh/qosClass"
+_PRIORITY_LABEL = "koordinator.sh/priority-class"
+_QOS_CLASSES = ("LSE", "LSR", "LS", "BE", "SYSTEM")
+_QOS_OF_KUBERNETES = {"Guaranteed": "LSR", "Burstable": "LS", "BestEffort": "BE"}
+_PRIORITY_OF_THOUSAND = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
+_IDLE = frozenset(IDLE_RESOURCES)
+
+
+class PodFacts(Struct, frozen=True, kw_only=True, gc=False):
+    """Kept for every pod of a cluster, so it is small."""
+
+    key: str
+    """`namespace/name`, by which a metric finds its pod."""
+    node: str = ""
+    live: bool = True
+    priority: str = PROD
+    qos: str = "LS"
+    request: Amount = Amount()
+    lent_requests: tuple[tuple[str, int], ...] = ()
+    """Its requests for batch and mid resources."""
+
+
+def pod_facts(pod: Pod) -> PodFacts:
+    qos = _qos(pod)
+    return PodFacts(
+        key=pod.metadata.key,
+        node=sys.intern(pod.spec.node_name),
+        live=pod.status.phase in ("Running", "Pending"),
+        priority=sys.intern(_priority(pod, qos)),
+        qos=sys.intern(qos),
+        request=Amount(_request(pod.spec, "cpu", 1000), _request(pod.spec, "memory")),
+        lent_requests=_lent_requests(pod.spec),
+    )
+
+
+def kubernetes_qos(pod: Pod) -> str:
+    """Guaranteed, Burstable or BestEffort, which decides where the pod's cgroup is."""
+    if pod.status.qos_class:
+        return pod.status.qos_class
+    containers = pod.spec.containers + pod.spec.init_containers
+    pairs = [(amount_of(c.resources.requests), amount_of(c.resources.limits)) for c in containers]
+    if not any(any(requests) or any(limits) for requests, limits in pairs):
+        return "BestEffort"
+    guaranteed = all(all(limits) and requests == limits for requests, limits in pairs)
+    return "Guaranteed" if guaranteed else "Burstable"
+
+
+def is_sidecar(container: Container) -> bool:
+    return container.restart_policy == "Always"
+
+
+def peak(spec: PodSpec, need: Callable[[Container], Number]) -> Number:
+    """The most that the containers need at any one time. Init containers run one by one."""
+    sidecars: Number = 0
+    starting: Number = 0
+    for container in spec.init_containers:
+        starting = max(starting, sidecars + need(container))
+        if is_sidecar(container):
+            sidecars += need(container)
+    return max(starting, sidecars + sum(map(need, spec.containers)))
+
+
+def _qos(pod: Pod) -> str:
+    label = pod.metadata.labels.get(_QOS_LABEL, "")
+    return label if label in _QOS_CLASSES else _QOS_OF_KUBERNETES.get(kubernetes_qos(pod), "LS")
+
+
+def _priority(pod: Pod, qos: str) -> str:
+    label = pod.metadata.labels.get(_PRIORITY_LABEL)
+    if label is None:
+        label = _PRIORITY_OF_THOUSAND.get((pod.spec.priority or 0) // 1000)
+    if label in (PROD, MID, BATCH, FREE):
+        return label
+    return BATCH if qos == "BE" else PROD
+
+
+def _request(spec: PodSpec, name: str, scale: int = 1) -> Number:
+    if name in spec.resources.requests:
+        request = number(spec.resources.requests[name], scale)
+    else:
+        request = peak(spec, lambda each: number(each.resources.requests.get(name, "0"), scale))
+    return request + number(spec.overhead.get(name, "0"), scale)
+
+
+def _lent_requests(spec: PodSpec) -> tuple[tuple[str, int], ...]:
+    containers = spec.containers + spec.init_containers
+    asked = {name for each in containers for name in each.resources.requests if name in _IDLE}
+    return tuple(
+        (name, math.ceil(_request(spec, name))) for name in IDLE_RESOURCES if name in asked
+    )

@@ -1,1 +1,0 @@
-"""The device model, the bus and the supervisor, and the small tools that every layer shares."""

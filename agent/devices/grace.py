@@ -1,0 +1,63 @@
+"""Remembers which hardware has been found since boot, and so which may still appear."""
+
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import structlog
+from msgspec import Struct
+
+from agent.host.boot import read_boot_id
+from agent.host.store import Store, StoreError
+
+log = structlog.get_logger()
+
+
+class _Record(Struct, frozen=True, rename="camel"):
+    boot_id: str
+    since: float
+    """`time.monotonic` at the agent's first start of this boot. Restarts do not extend a grace."""
+    found: frozenset[str] = frozenset()
+
+
+class HardwareGrace:
+    def __init__(self, runtime_dir: Path, grace: float) -> None:
+        self._store = Store(runtime_dir / "sightings.json", _Record)
+        self._grace = grace
+        self._started = time.monotonic()
+        self._record = _Record("", self._started)
+        self._saved: _Record | None = None
+
+    async def load(self) -> None:
+        boot_id = read_boot_id()
+        stored = self._saved = await self._store.load()
+        this_boot = stored and stored.boot_id == boot_id
+        self._record = stored if stored and this_boot else _Record(boot_id, self._started)
+
+    def note(self, names: Iterable[str]) -> None:
+        record = self._record
+        self._record = _Record(record.boot_id, record.since, record.found.union(names))
+
+    async def save(self) -> None:
+        if self._record != self._saved:
+            self._saved = self._record
+            try:
+                await self._store.save(self._record)
+            except StoreError as error:
+                log.warning("a restart will wait for missing hardware anew", reason=str(error))
+
+    def is_awaited(self, name: str, *, looked: bool) -> bool:
+        """Say whether a missing device may yet appear. Unless we `looked`, any device may."""
+        now = time.monotonic()
+        if not looked and now < self._started + self._grace:
+            return True
+        return name not in self._record.found and now < self._record.since + self._grace
+
+    def open_graces(self) -> list[float]:
+        """The moments, still to come, from which `is_awaited` may answer otherwise."""
+        ends = (start + self._grace for start in (self._record.since, self._started))
+        return [end for end in ends if end > time.monotonic()]
+
+    def next_expiry(self) -> float | None:
+        """Seconds until the first of them."""
+        return min((end - time.monotonic() for end in self.open_graces()), default=None)

@@ -1,0 +1,239 @@
+"""Derives what kubelet is told from inventories, holdings and cordons. Pure.
+
+Two promises are kept here, for every plugin and even while one is down:
+
+- Not yet seen is not broken. Held IDs whose hardware has not appeared stay Healthy for a
+  while, because kubelet retries a container but never a refused pod.
+- A setting never takes a device from a pod, and never oversells one. A device that is cordoned,
+  or held under another name or on other terms, drains: only its held IDs are listed.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from enum import IntEnum
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent.devices.model import Allocation, Device, DeviceShare, Inventory, mark
+from agent.devices.plugin import Plugin
+
+
+class Health(IntEnum):
+    """Ordered from best to worst."""
+
+    HEALTHY = 0
+    DRAINING = 1
+    UNHEALTHY = 2
+
+    def is_listed_healthy(self, *, readmitting: bool) -> bool:
+        # A draining ID that is Healthy goes to a queued pod the moment it comes free. One that
+        # is Unhealthy makes a starting kubelet refuse the pod that holds it.
+        return self is Health.HEALTHY or (self is Health.DRAINING and readmitting)
+
+
+class Run(Struct, frozen=True):
+    """IDs that are listed alike."""
+
+    ids: tuple[str, ...]
+    health: Health
+    numa_nodes: tuple[int, ...] = ()
+
+
+class DeviceState(Struct, frozen=True):
+    """Where one physical device stands, and why."""
+
+    device: Device
+    health: Health
+    reason: str
+    allocations: tuple[Allocation, ...] = ()
+    """Its holders, each with only the IDs that lie on this device."""
+    cordoned: bool = False
+
+
+class DeviceList(Struct, frozen=True):
+    resource: str
+    plugin: str
+    runs: tuple[Run, ...]
+    states: tuple[DeviceState, ...]
+
+    @property
+    def capacity(self) -> int:
+        return sum(len(run.ids) for run in self.runs)
+
+    @property
+    def healthy(self) -> int:
+        return sum(len(run.ids) for run in self.runs if run.health is Health.HEALTHY)
+
+
+class _Held(Struct, frozen=True):
+    allocation: Allocation
+    share: DeviceShare
+
+
+def owns(plugin: Plugin, allocation: Allocation) -> bool:
+    """Say whether the plugin answered for this holding, whatever it is set to serve now."""
+    return mark(plugin.name, allocation.resource) in allocation.answer.annotations
+
+
+def derive_lists(
+    plugin: Plugin,
+    inventory: Inventory,
+    allocations: Iterable[Allocation],
+    cordons: Collection[str],
+    *,
+    serves: Callable[[str], bool],
+    awaited: Callable[[str], bool],
+) -> dict[str, DeviceList]:
+    """Work out one plugin's offers, by resource.
+
+    `holdings` are the plugin's own. `serves` says whether the settings still name a resource,
+    and `awaited` whether a device that is not in the inventory may yet appear.
+    """
+    if inventory.standby:
+        return {}
+    held_shares = [
+        _Held(allocation, share)
+        for allocation in allocations
+        for share in plugin.stakes(allocation)
+    ]
+    devices = [*inventory.devices, *_absent_devices(held_shares, inventory, serves, awaited)]
+
+    states: dict[str, list[DeviceState]] = defaultdict(list)
+    runs: dict[str, list[Run]] = defaultdict(list)
+    held: dict[str, dict[str, Run]] = defaultdict(dict)
+    for position, device in enumerate(devices):
+        names = device.names
+        own = [held_share for held_share in held_shares if held_share.share.device in names]
+        cordoned = plugin.name in cordons or not names.isdisjoint(cordons)
+        drain = "cordoned" if cordoned else _why_drain(device, own, serves)
+        state = _stand(device, own, drain, cordoned)
+        for resource in {device.resource, *(held_share.allocation.resource for held_share in own)}:
+            states[resource].append(state)
+        if not drain:
+            runs[device.resource] += _device_runs(device)
+        unseen = position >= len(inventory.devices)
+        for held_share in own:
+            health = _held_health(device, held_share.share, draining=bool(drain), unseen=unseen)
+            _hold(
+                held[held_share.allocation.resource],
+                Run(held_share.share.ids, health, device.numa_nodes),
+            )
+
+    return {
+        resource: DeviceList(
+            resource, plugin.name, _with_held(runs[resource], held[resource]), tuple(listed)
+        )
+        for resource, listed in states.items()
+    }
+
+
+def held_only(device_list: DeviceList) -> DeviceList:
+    """Drain a whole resource."""
+    held = {
+        i
+        for state in device_list.states
+        for allocation in state.allocations
+        for i in allocation.ids
+    }
+    runs = [
+        Run(
+            tuple(i for i in run.ids if i in held), max(run.health, Health.DRAINING), run.numa_nodes
+        )
+        for run in device_list.runs
+    ]
+    return replace(device_list, runs=tuple(run for run in runs if run.ids))
+
+
+def _absent_devices(
+    held_shares: Sequence[_Held],
+    inventory: Inventory,
+    serves: Callable[[str], bool],
+    awaited: Callable[[str], bool],
+) -> Iterator[Device]:
+    """Stand in for the hardware that pods hold and the inventory lacks."""
+    known = (
+        {name for device in inventory.devices for name in device.names} if held_shares else set()
+    )
+    for held_share in held_shares:
+        name, resource = held_share.share.device, held_share.allocation.resource
+        if name in known:
+            continue
+        known.add(name)
+        # Nobody looks for the hardware of a resource that is no longer served.
+        patient = awaited(name) or not serves(resource)
+        yield Device(
+            name=name,
+            resource=resource,
+            terms=held_share.share.terms,
+            healthy=patient,
+            reason="not found yet; its holders keep their IDs" if patient else "not found",
+        )
+
+
+def _why_drain(device: Device, held_shares: Sequence[_Held], serves: Callable[[str], bool]) -> str:
+    for held_share in held_shares:
+        resource, terms = held_share.allocation.resource, held_share.share.terms
+        if resource != device.resource:
+            return f"held as {resource}; becomes {device.resource} when its holders end"
+        if not serves(resource):
+            return f"{resource} is no longer served; it goes when its holders end"
+        if terms != device.terms:
+            was = f"as {terms}" if terms else "on another plugin's terms"
+            return f"held {was}; becomes {device.terms} when its holders end"
+    return ""
+
+
+def _stand(device: Device, held_shares: Sequence[_Held], drain: str, cordoned: bool) -> DeviceState:
+    allocations = tuple(
+        replace(held_share.allocation, ids=held_share.share.ids) for held_share in held_shares
+    )
+    if not device.healthy:
+        return DeviceState(device, Health.UNHEALTHY, device.reason, allocations, cordoned)
+    health = Health.DRAINING if drain else Health.HEALTHY
+    return DeviceState(device, health, drain or device.reason, allocations, cordoned)
+
+
+def _device_runs(device: Device) -> list[Run]:
+    health = Health.HEALTHY if device.healthy else Health.UNHEALTHY
+    return [
+        Run(device.ids, health, device.numa_nodes),
+        Run(device.withheld, Health.UNHEALTHY, device.numa_nodes),
+    ]
+
+
+def _held_health(device: Device, share: DeviceShare, *, draining: bool, unseen: bool) -> Health:
+    # A cordon may be the very reason why the device is unseen: it shuts the driver down.
+    if not (device.healthy or share.unconditional or (unseen and draining)):
+        return Health.UNHEALTHY
+    return Health.DRAINING if draining else Health.HEALTHY
+
+
+def _hold(held: dict[str, Run], run: Run) -> None:
+    """Note how each of the IDs must be listed. One that spans devices gets the worst health."""
+    for device_id in run.ids:
+        if device_id not in held or held[device_id].health < run.health:
+            held[device_id] = run
+
+
+def _with_held(runs: Iterable[Run], held: Mapping[str, Run]) -> tuple[Run, ...]:
+    """List every held ID with its own health.
+
+    A run that agrees is left as it is, so that an ordinary allocation changes no list.
+    """
+    unlisted = dict(held)
+    result = []
+    for run in runs:
+        here = unlisted.keys() & run.ids if unlisted else set()
+        differing = {device_id for device_id in here if held[device_id].health != run.health}
+        for device_id in here - differing:
+            del unlisted[device_id]
+        if differing:
+            run = replace(run, ids=tuple(i for i in run.ids if i not in differing))
+        result.append(run)
+
+    groups: dict[tuple[Health, tuple[int, ...]], list[str]] = defaultdict(list)
+    for device_id, run in sorted(unlisted.items(), key=lambda item: item[0]):
+        groups[run.health, run.numa_nodes].append(device_id)
+    result += [Run(tuple(ids), health, numa) for (health, numa), ids in groups.items()]
+    return tuple(run for run in result if run.ids)

@@ -1,0 +1,108 @@
+"""The device model: plain data that plugins, kubelet's side and the controllers all share."""
+
+from collections.abc import Mapping
+
+from msgspec import Struct
+
+
+class Device(Struct, frozen=True, kw_only=True):
+    """One physical device (a GPU, a pool, a card or its port) as the settings cut it.
+
+    A plugin describes hardware only. Cordons, draining and the IDs of hardware that has
+    not appeared yet are worked out in `offers`.
+    """
+
+    name: str
+    resource: str
+    ids: tuple[str, ...] = ()
+    """The IDs on offer. They are Healthy while the device is."""
+    withheld: tuple[str, ...] = ()
+    """IDs that count as capacity but are listed Unhealthy, such as a pool's used space."""
+    healthy: bool = True
+    reason: str = ""
+    """Why the device is unhealthy, left out or partly withheld."""
+    terms: str = ""
+    """How the device is cut, in words ("4 slices"). A holder on other terms makes it drain."""
+    numa_nodes: tuple[int, ...] = ()
+    description: str = ""
+    aliases: tuple[str, ...] = ()
+    """Other names by which a cordon or a stake may mean this device."""
+    lasting_name: str = ""
+    """The name that a cordon is stored under, where `name` may not outlast a reboot."""
+
+    @property
+    def names(self) -> set[str]:
+        return {self.name, self.lasting_name or self.name, *self.aliases}
+
+
+class Inventory(Struct, frozen=True, kw_only=True):
+    """All that one plugin has found. A resource exists while it has a device or a holder."""
+
+    devices: tuple[Device, ...] = ()
+    notes: tuple[str, ...] = ()
+    """What an operator should know about the plugin as a whole ("no driver is loaded")."""
+    labels: Mapping[str, str] = {}
+    """Node labels that describe the hardware."""
+    standby: bool = False
+    """Another plugin still serves these resources: register nothing, and say so in `notes`."""
+    pending: bool = False
+    """Stands in for a plugin that is late with its first inventory. Nothing is known to be gone."""
+
+
+class Mount(Struct, frozen=True):
+    container_path: str
+    host_path: str
+    read_only: bool = False
+
+
+class DeviceNode(Struct, frozen=True):
+    container_path: str
+    host_path: str
+    permissions: str = "rw"
+
+
+class ContainerEdits(Struct, frozen=True, kw_only=True):
+    """What a container needs to use its devices. Kubelet replays it, also after a reboot."""
+
+    envs: Mapping[str, str] = {}
+    mounts: tuple[Mount, ...] = ()
+    device_nodes: tuple[DeviceNode, ...] = ()
+    annotations: Mapping[str, str] = {}
+    cdi_devices: tuple[str, ...] = ()
+
+
+class Allocation(Struct, frozen=True, kw_only=True):
+    """The IDs of one resource that one container holds.
+
+    An init container and the containers after it may hold the same IDs.
+    """
+
+    pod_uid: str
+    container: str
+    resource: str
+    ids: tuple[str, ...]
+    answer: ContainerEdits = ContainerEdits()
+    namespace: str = ""
+    pod: str = ""
+    """Empty, like `namespace`, until kubelet or the API server has named the pod."""
+
+
+class DeviceShare(Struct, frozen=True, kw_only=True):
+    """The part of a holding that lies on one physical device."""
+
+    device: str
+    """A name or alias of the device that is really used, whichever one the IDs name."""
+    ids: tuple[str, ...]
+    terms: str = ""
+    """How the device was cut when the IDs were given out; compared with `Device.terms`."""
+    unconditional: bool = False
+    """The IDs stay Healthy whatever becomes of the device, as a reservation of space does."""
+
+
+def mark(plugin: str, resource: str) -> str:
+    """The annotation key under which an answer records its terms.
+
+    It tells our answers from another plugin's after a resource is renamed or switched off.
+    Kubelet merges the annotations of a container's resources, so each has its own key.
+    """
+    return f"device-agent/{plugin}.{resource.replace('/', '_')}"

@@ -1,0 +1,109 @@
+"""The loops around `offers`: from each plugin to its inventory, and from those to the offers."""
+
+import asyncio
+from collections.abc import Collection, Mapping
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from agent.aio.topic import Topic, Wakeup, subscribe
+from agent.devices.grace import HardwareGrace
+from agent.devices.lists import DeviceList, derive_lists, owns
+from agent.devices.model import Allocation, Inventory
+from agent.devices.plugin import Plugin
+from agent.devices.registry import PluginRegistry, PluginRunner
+from agent.devices.topics import Bus
+
+log = structlog.get_logger()
+
+AFTERWARDS_SECONDS = 0.02
+
+
+class ListPublisher:
+    def __init__(self, runtime_dir: Path, grace: float, registry: PluginRegistry, bus: Bus) -> None:
+        self._grace = HardwareGrace(runtime_dir, grace)
+        self._registry = registry
+        self._bus = bus
+        self._covered: Topic[frozenset[str]] = Topic(frozenset())
+        self._derived: dict[str, tuple[object, dict[str, DeviceList]]] = {}
+
+    async def covers(self, runners: Collection[PluginRunner]) -> None:
+        """Wait until these plugins answer, and the offers on the bus include theirs."""
+        for runner in runners:
+            await runner.published.wait()
+        async for covered in self._covered:
+            if covered.issuperset(self._bus.inventories.value):
+                return
+
+    async def run(self) -> None:
+        bus, loop = self._bus, asyncio.get_running_loop()
+        await self._grace.load()
+        changed, unsaved = subscribe(bus.inventories, bus.allocations, bus.cordons), Wakeup()
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._save_grace(unsaved))
+            while True:
+                await changed.wait(self._grace.next_expiry())
+                before = bus.device_lists.value
+                device_lists: dict[str, DeviceList] = {}
+                for plugin in self._registry:
+                    device_lists |= self._lists_of(plugin)
+                bus.device_lists.publish(device_lists)
+                self._covered.publish(frozenset(bus.inventories.value))
+                # Kubelet hears of a change before the log and the disk do.
+                loop.call_later(AFTERWARDS_SECONDS, _log_changes, before, device_lists)
+                loop.call_later(AFTERWARDS_SECONDS, unsaved.set)
+
+    async def _save_grace(self, unsaved: Wakeup) -> None:
+        while await unsaved.wait():
+            for inventory in self._bus.inventories.value.values():
+                self._grace.note(name for device in inventory.devices for name in device.names)
+            await self._grace.save()
+
+    def _lists_of(self, plugin: Plugin) -> dict[str, DeviceList]:
+        """Derive them anew only if what they come from has changed."""
+        bus = self._bus
+        inventory = bus.inventories.value[plugin.name]
+        graces = self._grace.open_graces()
+        sources = (plugin, inventory, bus.allocations.value, bus.cordons.value, graces)
+        if self._derived.get(plugin.name, (None,))[0] != sources:
+            self._derived[plugin.name] = sources, self._derive(plugin, inventory)
+        return self._derived[plugin.name][1]
+
+    def _derive(self, plugin: Plugin, inventory: Inventory) -> dict[str, DeviceList]:
+        """A plugin that fails here keeps its last offers, and spoils no other's."""
+        before = {r: o for r, o in self._bus.device_lists.value.items() if o.plugin == plugin.name}
+
+        def serves(resource: str) -> bool:
+            return self._registry.is_enabled(plugin.name) and plugin.serves(resource)
+
+        # Once a resource is switched off, its later holders are some other plugin's business.
+        states = (state for device_list in before.values() for state in device_list.states)
+        listed = {(h.pod_uid, h.resource) for state in states for h in state.allocations}
+
+        def is_its(allocation: Allocation) -> bool:
+            known = (allocation.pod_uid, allocation.resource) in listed
+            return known or serves(allocation.resource) or owns(plugin, allocation)
+
+        awaited = partial(self._grace.is_awaited, looked=not inventory.pending)
+        allocations = filter(is_its, self._bus.allocations.value)
+        cordons = self._bus.cordons.value.names
+        try:
+            return derive_lists(
+                plugin, inventory, allocations, cordons, serves=serves, awaited=awaited
+            )
+        except Exception:
+            log.exception("offers not updated", plugin=plugin.name)
+            return before
+
+
+def _log_changes(old: Mapping[str, DeviceList], new: Mapping[str, DeviceList]) -> None:
+    """Log each device whose standing has changed."""
+    before = {s.device.name: (s.health, s.cordoned) for o in old.values() for s in o.states}
+    for device_list in new.values():
+        for state in device_list.states:
+            if before.get(state.device.name) != (state.health, state.cordoned):
+                say = log.info if state.device.healthy else log.warning
+                fields = {"reason": state.reason} if state.reason else {}
+                event = f"device {state.health.name.lower()}"
+                say(event, resource=device_list.resource, device=state.device.name, **fields)

@@ -1,0 +1,88 @@
+"""The little that the agent keeps: one JSON file per fact, `{"version": 1, "data": ...}`.
+
+A damaged file is set aside with a warning. A file from a newer release is neither read nor
+replaced, so that going back a release loses nothing.
+"""
+
+import contextlib
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgspec
+import structlog
+
+from agent.aio.threads import SerialExecutor
+from agent.errors import AgentError
+from agent.host.files import write_atomically
+
+log = structlog.get_logger()
+
+T = TypeVar("T")
+
+DEADLINE_SECONDS = 5.0
+
+
+class StoreError(AgentError):
+    """The value was not saved. What was stored before is intact."""
+
+
+class _Envelope(msgspec.Struct):
+    version: int
+    data: msgspec.Raw = msgspec.Raw()
+
+
+class Store(Generic[T]):
+    def __init__(self, path: Path, kind: type[T], *, version: int = 1) -> None:
+        self.path = path
+        self._kind = kind
+        self._version = version
+        self._executor = SerialExecutor(f"store-{path.stem}")
+        self._keep_because = ""
+
+    async def load(self) -> T | None:
+        """Return what is stored, or None if there is nothing that this release can read."""
+        self._keep_because = ""
+        try:
+            return await self._executor.call(self._read, deadline=DEADLINE_SECONDS)
+        except OSError as error:
+            self._keep(f"it could not be read ({_cause(error)}); mend that and restart the agent")
+            return None
+
+    async def save(self, value: T) -> None:
+        """Raise `StoreError` if the disk refuses, or if the file is not ours to replace."""
+        if self._keep_because:
+            raise StoreError(f"{self.path} is left alone: {self._keep_because}")
+        content = msgspec.json.encode({"version": self._version, "data": value}, order="sorted")
+        try:
+            await self._executor.call(
+                lambda: write_atomically(self.path, content, mode=0o600), deadline=DEADLINE_SECONDS
+            )
+        except OSError as error:
+            raise StoreError(
+                f"cannot write {self.path}: {_cause(error)}; free or repair that file system"
+            ) from error
+
+    def _read(self) -> T | None:
+        try:
+            envelope = msgspec.json.decode(self.path.read_bytes(), type=_Envelope)
+            if envelope.version <= self._version:
+                return msgspec.json.decode(envelope.data, type=self._kind)
+            self._keep(f"a newer release wrote it (format {envelope.version}); upgrade, or move it")
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            aside = self.path.with_name(f"{self.path.name}.damaged")
+            log.warning("damaged state file set aside", file=str(aside), error=str(error))
+            with contextlib.suppress(OSError):
+                self.path.replace(aside)
+        return None
+
+    def _keep(self, because: str) -> None:
+        self._keep_because = because
+        log.warning("state file left alone", file=str(self.path), reason=because)
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, TimeoutError) and not error.strerror:
+        return f"no answer within {DEADLINE_SECONDS:g} s"
+    return error.strerror or str(error)

@@ -1,0 +1,27 @@
+"""A simulated volume group, behind the same interface as lvm."""
+
+from collections.abc import Callable
+
+from agent.aio.topic import Topic
+from agent.plugins.lvm.groups import Scan, Volume, VolumeGroup
+
+
+class SimulatedLvm:
+    """One volume group."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name = name
+        self._size = size
+        self._volumes: Topic[tuple[Volume, ...]] = Topic(())
+
+    def create_volume(self, name: str, size: int) -> None:
+        self._volumes.publish((*self._volumes.value, Volume(name=name, size=size)))
+
+    async def scan(self) -> Scan:
+        volumes = self._volumes.value
+        free = self._size - sum(volume.size for volume in volumes)
+        return Scan((VolumeGroup(name=self._name, size=self._size, free=free, volumes=volumes),))
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        async for _ in self._volumes:
+            on_change()

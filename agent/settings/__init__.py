@@ -1,0 +1,1 @@
+"""How a configuration is typed, read from YAML and described."""

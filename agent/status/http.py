@@ -1,0 +1,89 @@
+"""The read-only HTTP port: /metrics, /healthz and /readyz. Every answer comes from memory."""
+
+import asyncio
+import os
+
+import structlog
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+
+from agent.errors import AgentError
+from agent.status.overview import Overview
+from agent.status.settings import HttpSettings
+from agent.telemetry.metrics import Metrics
+from agent.tls.serving import CertificateError, ServingCertificate
+
+log = structlog.get_logger()
+
+CERTIFICATE_CHECK_SECONDS = 10
+IDLE_SECONDS = 120  # longer than the usual scrape intervals, so that Prometheus keeps its line
+
+
+class HttpServer:
+    def __init__(self, settings: HttpSettings, overview: Overview, metrics: Metrics) -> None:
+        self._settings = settings
+        self._overview = overview
+        self._metrics = metrics
+
+    async def run(self) -> None:
+        settings = self._settings
+        certificate = None
+        if settings.cert_file and settings.key_file:
+            certificate = ServingCertificate(settings.cert_file, settings.key_file)
+        application = web.Application(client_max_size=1024)
+        application.router.add_get("/", self._index)
+        application.router.add_get("/metrics", self._scrape)
+        application.router.add_get("/healthz", self._healthz)
+        application.router.add_get("/readyz", self._readyz)
+        runner = web.AppRunner(
+            application, access_log=None, shutdown_timeout=0.2, keepalive_timeout=IDLE_SECONDS
+        )
+        await runner.setup()
+        try:
+            await self._listen(runner, certificate)
+            log.info("serving /metrics", listen=settings.listen, tls=certificate is not None)
+            await (_follow(certificate) if certificate else asyncio.Event().wait())
+        finally:
+            await runner.cleanup()
+
+    async def _listen(self, runner: web.AppRunner, certificate: ServingCertificate | None) -> None:
+        listen = self._settings.listen
+        try:
+            context = await certificate.refresh() if certificate else None
+            await web.TCPSite(runner, listen.host, listen.port, ssl_context=context).start()
+        except CertificateError as error:
+            raise AgentError(f"{error}; correct http.certFile and http.keyFile") from error
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error
+            raise AgentError(
+                f"cannot listen on {listen}: {cause}; free the port or change http.listen"
+            ) from error
+
+    async def _index(self, request: web.Request) -> web.Response:
+        return web.Response(text="device-agent: /metrics /healthz /readyz\n")
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        body = generate_latest(self._metrics.registry)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readyz(self, request: web.Request) -> web.Response:
+        missing = self._overview.waiting_for()
+        return web.Response(
+            status=503 if missing else 200, text="\n".join(missing or ["ok"]) + "\n"
+        )
+
+
+async def _follow(certificate: ServingCertificate) -> None:
+    problem = ""
+    while True:
+        await asyncio.sleep(CERTIFICATE_CHECK_SECONDS)
+        try:
+            await certificate.refresh()
+            problem = ""
+        except CertificateError as error:
+            if str(error) != problem:
+                log.warning("keeping the last certificate", reason=str(error))
+            problem = str(error)

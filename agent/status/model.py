@@ -1,0 +1,137 @@
+"""What the running agent says of itself. `status -o json` prints this, so keys only get added."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from msgspec import Struct
+
+from agent.devices.lists import DeviceList, DeviceState, Health
+from agent.devices.model import Allocation
+from agent.manager.report import Report
+
+HealthWord = Literal["healthy", "draining", "unhealthy"]
+HEALTH_WORDS: dict[Health, HealthWord] = {
+    Health.HEALTHY: "healthy",
+    Health.DRAINING: "draining",
+    Health.UNHEALTHY: "unhealthy",
+}
+
+
+class _Shown(Struct, frozen=True, rename="camel"):
+    pass
+
+
+class HolderStatus(_Shown, frozen=True):
+    namespace: str
+    pod: str
+    """Empty, like `namespace`, while neither kubelet nor the API server has named the pod."""
+    pod_uid: str
+    container: str
+    count: int
+
+
+class DeviceStatus(_Shown, frozen=True):
+    name: str
+    description: str
+    terms: str
+    health: HealthWord
+    reason: str
+    cordoned: bool
+    capacity: int
+    held: int
+    holders: tuple[HolderStatus, ...]
+
+
+class ResourceStatus(_Shown, frozen=True):
+    name: str
+    plugin: str
+    registered: bool
+    problem: str
+    """Why kubelet does not have the whole list, if it does not."""
+    capacity: int
+    healthy: int
+    held: int
+    free: int
+    """Healthy and not held."""
+    devices: tuple[DeviceStatus, ...]
+
+
+class PluginStatus(_Shown, frozen=True):
+    name: str
+    enabled: bool
+    cordoned: bool
+    notes: tuple[str, ...]
+
+
+class ComponentStatus(_Shown, frozen=True):
+    name: str
+    up: bool
+    restarts: int
+    error: str
+    report: Report | None
+
+
+class Status(_Shown, frozen=True):
+    version: str
+    pid: int
+    uptime_seconds: int
+    config_error: str
+    """Why the last reload was refused, if it was."""
+    waiting_for: tuple[str, ...]
+    """Empty when the agent is ready."""
+    cordons: tuple[str, ...]
+    plugins: tuple[PluginStatus, ...]
+    resources: tuple[ResourceStatus, ...]
+    parts: tuple[ComponentStatus, ...]
+
+
+def describe_resource(device_list: DeviceList, *, registered: bool, problem: str) -> ResourceStatus:
+    held = _ids(
+        allocation
+        for state in device_list.states
+        for allocation in _allocations(state, device_list)
+    )
+    healthy_runs = (run for run in device_list.runs if run.health is Health.HEALTHY)
+    held_and_healthy = sum(len(held.intersection(run.ids)) for run in healthy_runs) if held else 0
+    return ResourceStatus(
+        name=device_list.resource,
+        plugin=device_list.plugin,
+        registered=registered,
+        problem=problem,
+        capacity=device_list.capacity,
+        healthy=device_list.healthy,
+        held=len(held),
+        free=device_list.healthy - held_and_healthy,
+        devices=tuple(_describe_device(state, device_list) for state in device_list.states),
+    )
+
+
+def _describe_device(state: DeviceState, device_list: DeviceList) -> DeviceStatus:
+    device, allocations = state.device, _allocations(state, device_list)
+    held = len(_ids(allocations))
+    return DeviceStatus(
+        name=device.name,
+        description=device.description,
+        terms=device.terms,
+        health=HEALTH_WORDS[state.health],
+        reason=state.reason,
+        cordoned=state.cordoned,
+        capacity=max(len(device.ids) + len(device.withheld), held),
+        held=held,
+        holders=tuple(
+            HolderStatus(h.namespace, h.pod, h.pod_uid, h.container, len(h.ids))
+            for h in allocations
+        ),
+    )
+
+
+def _allocations(state: DeviceState, device_list: DeviceList) -> list[Allocation]:
+    return [
+        allocation
+        for allocation in state.allocations
+        if allocation.resource == device_list.resource
+    ]
+
+
+def _ids(allocations: Iterable[Allocation]) -> set[str]:
+    return {device_id for allocation in allocations for device_id in allocation.ids}

@@ -1,0 +1,1 @@
+"""Certificates: making them, reading them and serving with them."""

@@ -1,0 +1,78 @@
+"""The AdmissionReview envelope: a reviewer gets a `Request`, and gives an `AdmissionResponse`."""
+
+import base64
+from collections.abc import Callable, Sequence
+
+import msgspec
+
+from agent.cluster.kinds import Json
+from agent.cluster.records import Record
+
+_NULL = msgspec.Raw(b"null")
+
+
+class Resource(Record, frozen=True):
+    group: str = ""
+    version: str = ""
+    resource: str = ""
+
+
+class Request(Record, frozen=True):
+    """The objects stay JSON, for the reviewer to decode into the few fields that it needs."""
+
+    uid: str
+    operation: str = ""
+    resource: Resource = Resource()
+    namespace: str = ""
+    name: str = ""
+    object: msgspec.Raw = _NULL
+    old_object: msgspec.Raw = _NULL
+
+    @property
+    def has_object(self) -> bool:
+        return self.object != _NULL
+
+
+class AdmissionResponse(msgspec.Struct, frozen=True, kw_only=True):
+    """Allowed unless there is a `refusal`. `patch` is a JSON Patch, as data."""
+
+    refusal: str | None = None
+    patch: Sequence[Json] = ()
+    warnings: Sequence[str] = ()
+
+    @property
+    def outcome(self) -> str:
+        if self.refusal is not None:
+            return "refused"
+        return "patched" if self.patch else "allowed"
+
+
+Reviewer = Callable[[Request], AdmissionResponse]
+
+
+class _Review(Record, frozen=True):
+    request: Request
+
+
+_decoder = msgspec.json.Decoder(_Review)
+
+
+def decode_request(body: bytes) -> Request:
+    """Raises `ValueError` for anything but an AdmissionReview that holds a request."""
+    try:
+        return _decoder.decode(body).request
+    except RecursionError:
+        raise ValueError("JSON is nested too deeply") from None
+
+
+def encode_response(request: Request, decision: AdmissionResponse) -> bytes:
+    response: Json = {"uid": request.uid, "allowed": decision.refusal is None}
+    if decision.refusal is not None:
+        response["status"] = {"code": 403, "message": decision.refusal}
+    elif decision.patch:
+        response["patchType"] = "JSONPatch"
+        response["patch"] = base64.b64encode(msgspec.json.encode(decision.patch)).decode()
+    if decision.warnings:
+        response["warnings"] = decision.warnings
+    review = {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response}
+    return msgspec.json.encode(review)

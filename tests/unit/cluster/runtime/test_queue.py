@@ -1,0 +1,114 @@
+import asyncio
+
+import pytest
+
+from agent.aio.rate_limit import TokenBucket
+from agent.cluster.errors import ConflictError
+from agent.cluster.runtime import queue as queue_module
+from agent.cluster.runtime.queue import WorkQueue
+from tests.support.wait import eventually
+from tests.unit.cluster.server import running
+
+
+class Passes:
+    """A reconciler whose passes end when, and as, the test says."""
+
+    def __init__(self):
+        self.keys = []
+        self.outcomes = asyncio.Queue()
+
+    async def __call__(self, key):
+        self.keys.append(key)
+        outcome = await self.outcomes.get()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
+
+    def end(self, *outcomes):
+        for outcome in outcomes:
+            self.outcomes.put_nowait(outcome)
+
+
+@pytest.fixture
+def queue(metrics):
+    return WorkQueue("test", metrics)
+
+
+@pytest.fixture
+async def passes(queue):
+    passes = Passes()
+    async with running(queue.run(passes, workers=2)):
+        yield passes
+
+
+async def test_key_added_while_held_runs_once_more_and_never_in_parallel(queue, passes, metrics):
+    def gauge(name):
+        return metrics.registry.get_sample_value(
+            f"device_agent_workqueue_{name}", {"queue": "test"}
+        )
+
+    queue.add("a")
+    queue.add("a")
+    await eventually(lambda: passes.keys)
+    for key in "aab":
+        queue.add(key)
+    await eventually(lambda: passes.keys == ["a", "b"])
+    assert gauge("depth") == 1
+    assert gauge("longest_running_seconds") > 0
+    passes.end(None, None, None)
+    await eventually(lambda: queue.idle)
+    assert passes.keys == ["a", "b", "a"]
+
+
+async def test_failure_is_shown_and_retried_until_it_succeeds(queue, passes):
+    queue.add("a")
+    passes.end(ValueError("bad"))
+    await eventually(lambda: len(passes.keys) == 2)
+    assert queue.errors == {"a": "ValueError('bad')"}
+    passes.end(None)
+    await eventually(lambda: queue.idle and not queue.errors)
+
+
+async def test_conflict_is_retried_quietly(queue, passes):
+    queue.add("a")
+    passes.end(ConflictError("moved"))
+    await eventually(lambda: len(passes.keys) == 2)
+    assert not queue.errors
+
+
+async def test_retry_delay_doubles_until_a_success(queue, passes, monkeypatch):
+    delays = []
+    monkeypatch.setattr("random.uniform", min)
+    monkeypatch.setattr(
+        queue, "add_after", lambda key, delay: (delays.append(delay), queue.add(key))
+    )
+    queue.add("a")
+    passes.end(OSError(), OSError(), OSError(), 7, OSError())
+    await eventually(lambda: delays == [0.005, 0.01, 0.02, 7, 0.005])
+
+
+async def test_stuck_pass_is_cut_off(queue, passes, monkeypatch):
+    monkeypatch.setattr(queue_module, "PASS_SECONDS", 0.01)
+    queue.add("a")
+    await eventually(lambda: len(passes.keys) > 1)
+
+
+@pytest.mark.parametrize("delays", [(0.01, 100), (100, 0.01)])
+async def test_earlier_delayed_add_wins(queue, passes, delays):
+    for delay in delays:
+        queue.add_after("a", delay)
+    await eventually(lambda: passes.keys == ["a"])
+
+
+async def test_ended_queue_holds_no_key_and_takes_none(queue):
+    passes = Passes()
+    async with running(queue.run(passes)):
+        queue.add("a")
+        await eventually(lambda: passes.keys)
+    queue.add("b")
+    assert queue.idle
+
+
+def test_bucket_gives_a_burst_and_then_its_rate():
+    bucket = TokenBucket(per_second=0.01, burst=2)
+    assert [round(bucket.reserve(), -1) for _ in range(4)] == [0, 0, 100, 200]

@@ -1,0 +1,87 @@
+import asyncio
+
+import pytest
+
+from agent.devices.cordons import CordonBook
+from agent.devices.grace import HardwareGrace
+from agent.devices.model import Inventory
+from agent.devices.topics import Bus
+from agent.errors import AgentError
+from tests.support.toy import toy
+
+
+async def open_book(state_dir):
+    bus = Bus()
+    devices = (toy("a"), toy("port.0", lasting_name="0000:81:00.0"))
+    bus.inventories.publish({"toy": Inventory(devices=devices)})
+    book = CordonBook(state_dir, bus)
+    running = asyncio.create_task(book.run())
+    await book.loaded.wait()
+    running.cancel()
+    return book, bus.cordons
+
+
+async def test_a_cordon_outlasts_the_agent_under_a_name_that_outlasts_a_reboot(tmp_path):
+    book, _ = await open_book(tmp_path)
+    await book.cordon("port.0")
+    book, cordons = await open_book(tmp_path)
+    assert cordons.value.names == {"0000:81:00.0"}
+    await book.uncordon("port.0")
+    assert cordons.value.names == set()
+
+
+async def test_the_first_format_still_opens(tmp_path):
+    stored = '{"version": 1, "data": {"names": ["gone"], "uncordons": {"a": 2}}}'
+    (tmp_path / "cordons.json").write_text(stored)
+    book, cordons = await open_book(tmp_path)
+    assert cordons.value.names == {"gone"}
+    await book.uncordon("gone")
+    assert (cordons.value.names, cordons.value.uncordons) == (set(), {"a": 2, "gone": 1})
+
+
+async def test_an_unknown_name_is_refused_with_the_known_ones(tmp_path):
+    book, _ = await open_book(tmp_path)
+    with pytest.raises(AgentError, match=r"use one of toy, a, port\.0"):
+        await book.cordon("b")
+
+
+async def test_uncordoning_a_device_of_a_cordoned_plugin_says_that_it_is_not_enough(tmp_path):
+    book, _ = await open_book(tmp_path)
+    await book.cordon("toy")
+    assert "all of toy is still cordoned" in await book.uncordon("a")
+
+
+async def test_a_cordon_that_cannot_be_stored_is_not_made(tmp_path):
+    (tmp_path / "file").touch()
+    book, cordons = await open_book(tmp_path / "file")
+    with pytest.raises(AgentError, match="cannot write"):
+        await book.cordon("a")
+    assert not cordons.value.names
+
+
+async def test_hardware_that_was_found_since_boot_is_not_awaited_after_a_restart(tmp_path):
+    first = HardwareGrace(tmp_path, 300)
+    await first.load()
+    first.note(["a"])
+    await first.save()
+
+    second = HardwareGrace(tmp_path, 300)
+    await second.load()
+    assert not second.is_awaited("a", looked=True)
+    assert second.is_awaited("a", looked=False)
+    assert second.is_awaited("b", looked=True)
+
+
+async def test_sightings_of_another_boot_count_for_nothing(tmp_path):
+    stored = '{"version": 1, "data": {"bootId": "earlier", "since": 0, "found": ["a"]}}'
+    (tmp_path / "sightings.json").write_text(stored)
+    hardware_grace = HardwareGrace(tmp_path, 300)
+    await hardware_grace.load()
+    assert hardware_grace.is_awaited("a", looked=True)
+
+
+async def test_uncordoning_a_plugin_names_the_devices_that_stay_cordoned(tmp_path):
+    book, _ = await open_book(tmp_path)
+    await book.cordon("a")
+    await book.cordon("toy")
+    assert "but not a" in await book.uncordon("toy")
