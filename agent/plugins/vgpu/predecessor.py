@@ -1,13 +1,61 @@
 """Notices whether NVIDIA's plugin, 4paradigm's or HAMi's still serves this node's GPUs."""
 
+import asyncio
 import socket
 import time
+from collections.abc import Callable
 from pathlib import Path
+
+from agent.aio.topic import Wakeup
+from agent.host.watch import watch_directory
 
 SOCKETS = ("nvidia-gpu.sock", "nvidia-gpu.shared.sock")
 RESOURCES = ("nvidia.com/gpu", "nvidia.com/gpu.shared")
 RETURN_SECONDS = 5  # for a plugin to make its socket again after kubelet has deleted it
 LISTEN_SECONDS = 1  # for a socket that has just been made to start listening
+STANDBY_POLL_SECONDS = 0.2  # a plugin that is killed leaves its socket, so inotify says nothing
+
+
+class PredecessorWatch:
+    """While it runs, it calls `changed` whenever the other plugin comes or goes."""
+
+    def __init__(self, directory: Path, interval: float, changed: Callable[[], None]) -> None:
+        self.socket = ""
+        """The name of the socket on which the other plugin serves, if there is one."""
+        self._directory = directory
+        self._interval = interval
+        self._changed = changed
+
+    @property
+    def note(self) -> str:
+        if not self.socket:
+            return ""
+        return (
+            f"another GPU plugin still answers on {self.socket}; "
+            "waiting, and taking over when it is gone"
+        )
+
+    def look(self) -> None:
+        """Find out whether the other plugin serves now, whatever was seen before."""
+        self.socket = find_predecessor(self._directory, "")
+
+    async def run(self) -> None:
+        due = Wakeup()
+
+        def on_change(name: str | None) -> None:
+            if name is None or name in SOCKETS:
+                due.set()
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(watch_directory(self._directory, on_change))
+            woken = False
+            while True:
+                # A socket appears a moment before it listens, so each change gets a second look.
+                soon = woken or self.socket
+                woken = await due.wait(STANDBY_POLL_SECONDS if soon else self._interval)
+                if (found := find_predecessor(self._directory, self.socket)) != self.socket:
+                    self.socket = found
+                    self._changed()
 
 
 def find_predecessor(directory: Path, previous: str) -> str:
