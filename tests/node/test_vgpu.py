@@ -49,14 +49,14 @@ def node_events(cluster):
     return [(e["reason"], e["message"]) for e in events if e["reason"].startswith("Device")]
 
 
-def stored_answers(cluster):
+def stored_allocations(cluster):
     """Return kubelet's IDs and our annotations, by pod UID and container."""
-    answers = {}
+    stored = {}
     for entry in json.loads(cluster.path(CHECKPOINT).read_text())["Data"]["PodDeviceEntries"]:
-        answer = v1beta1.ContainerAllocateResponse().parse(base64.b64decode(entry["AllocResp"]))
+        edits = v1beta1.ContainerAllocateResponse().parse(base64.b64decode(entry["AllocResp"]))
         ids = sorted(i for ids in entry["DeviceIDs"].values() for i in ids)
-        answers[entry["PodUID"], entry["ContainerName"]] = ids, answer.annotations
-    return answers
+        stored[entry["PodUID"], entry["ContainerName"]] = ids, edits.annotations
+    return stored
 
 
 def test_pods_spread_and_pack_as_configured(cluster, serve):
@@ -250,8 +250,8 @@ def test_legacy_mode_books_no_slice_twice_across_a_kill(cluster, serve):
     cluster.wait_allocatable(GPU, 4)
     pods += run_pods(cluster, "third", "fourth")
 
-    answers, using = stored_answers(cluster), {}
-    for key, (ids, annotations) in answers.items():
+    using = {}
+    for key, (ids, annotations) in stored_allocations(cluster).items():
         assert sorted(annotations["4paradigm.com/vgpu-request"].split(",")) == ids
         using[key] = annotations["4paradigm.com/vgpu-using"].split(",")
     booked = sorted(i for pod in pods for i in using[pod.uid, "main"])

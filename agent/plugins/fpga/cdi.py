@@ -24,7 +24,7 @@ def qualified_name(card: str) -> str:
 
 
 def cards_named_in(edits: ContainerEdits) -> list[str]:
-    """The cards whose specs must exist for a stored answer to be replayed."""
+    """The cards whose specs must exist for stored container edits to be replayed."""
     names = [name.removeprefix(qualified_name("")) for name in edits.cdi_devices]
     return [name for name in names if any(driver.fme.fullmatch(name) for driver in DRIVERS)]
 

@@ -1,7 +1,7 @@
-"""How each mode cuts cards into devices, and what a container gets for them. Pure.
+"""How each mode partitions cards into devices, and what a container gets for them. Pure.
 
-A port and its card are aliases of one another, so whoever holds one keeps the other off the
-market, under any resource and in any mode.
+A port and its card are aliases of one another, so whoever holds one keeps the other from being
+offered, under any resource and in any mode.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -93,8 +93,8 @@ def shares(allocation: Allocation) -> list[DeviceShare]:
 def devices(units: Iterable[Unit], allocations: Iterable[Allocation]) -> Iterator[Device]:
     """Withhold each device with a port that a pod holds under the name of another card.
 
-    After a reboot kubelet hands a pod the paths of its stored answer, but the kernel may have
-    paired those ports with other FMEs.
+    After a reboot kubelet hands a pod the paths in its stored container edits, but the kernel may
+    have paired those ports with other FMEs.
     """
     held = [(set(allocation.ids), _node_names(allocation.answer)) for allocation in allocations]
     for unit in units:

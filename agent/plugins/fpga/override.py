@@ -1,6 +1,6 @@
 """The Node annotation that overrides the configured mode.
 
-Devices never wait for the API server, so the last word of the annotation is stored. It holds from
+Devices never wait for the API server, so the annotation's last value is stored. It applies from
 the moment the agent starts until the Node says otherwise.
 """
 

@@ -14,6 +14,7 @@ from agent.devices.model import Allocation, ContainerEdits, DeviceShare, Invento
 from agent.devices.topics import Bus
 from agent.errors import AllocationError
 from agent.host.store import StoreError
+from agent.notice import Notice
 from agent.plugins.fpga import cdi, modes, sysfs
 from agent.plugins.fpga.names import AF_PREFIX, MODE_LABEL, REGION_PREFIX, Mode
 from agent.plugins.fpga.override import ANNOTATION, ModeOverride
@@ -46,7 +47,7 @@ class FpgaPlugin:
         self._card_mode: Mode = "region"
         """The last mode that served whole cards, for an ID that was picked just before `af`."""
         self._problems: dict[str, str] = {}
-        self._logged: set[str] = set()
+        self._notice = Notice("fpga problem")
 
     async def run(self, publish: Callable[[Inventory], None]) -> None:
         changed = subscribe(self._bus.node_annotations, self._bus.allocations)
@@ -138,10 +139,7 @@ class FpgaPlugin:
 
     def _inventory(self, partition: modes.Partition) -> Inventory:
         problems = [*filter(None, self._problems.values()), *partition.left_out]
-        for problem in problems:
-            if problem not in self._logged:
-                log.warning("fpga problem", reason=problem)
-        self._logged = set(problems)
+        self._notice.set(*problems)
 
         notes = problems if problems or self._cards else ["no card found; still looking"]
         if self._override.mode:

@@ -20,8 +20,8 @@ from agent.plugins.lvm.groups import Scan, Volume, VolumeGroup
 from agent.plugins.lvm.settings import Pool
 from agent.quantity import approximate_bytes, format_bytes
 
-# More IDs than fit in kubelet's 4 MiB message, which ends near 205,000. The plugin host checks
-# the exact size; this keeps a unit of a few bytes from filling the memory first.
+# More IDs than fit in kubelet's 4 MiB message, which ends near 205,000. The device-plugin
+# manager checks the exact size; this keeps a unit of a few bytes from filling the memory first.
 MAX_UNITS = 250_000
 
 Holders = Mapping[str, Set[str]]

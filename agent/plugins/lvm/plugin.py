@@ -1,7 +1,7 @@
 """Offers the free space of volume groups, one resource for each pool.
 
 An ID is a reservation, not a place on a disk: a container is given nothing, and somebody else
-makes the volumes. Our answer only records which group and unit the IDs stand for.
+makes the volumes. Our container edits only record which group and unit the IDs stand for.
 """
 
 import asyncio
@@ -29,7 +29,7 @@ IDS_PER_TURN = 5_000  # half a millisecond of the loop
 
 
 class Reservation(Struct, frozen=True, rename="camel"):
-    """What an answer's annotation holds. Kubelet keeps it, so fields may only be added."""
+    """The annotation in a container's edits. Kubelet keeps it, so fields may only be added."""
 
     volume_group: str
     unit: int

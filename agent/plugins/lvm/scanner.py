@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from agent.aio.backoff import Backoff
 from agent.aio.topic import Topic, Wakeup
 from agent.errors import describe
+from agent.notice import Notice
 from agent.plugins.lvm.groups import LvmError, Scan
 from agent.plugins.lvm.tool import Lvm
 from agent.telemetry.metrics import Metrics
@@ -38,6 +39,8 @@ class Scanner:
         self._lvm = lvm
         self._metrics = metrics
         self._good_until = 0.0
+        self._failure = Notice("cannot read lvm", field="error")
+        self._warnings = Notice("lvm warns", field="warning")
 
     async def run(self) -> None:
         changed = Wakeup()
@@ -46,14 +49,12 @@ class Scanner:
             tasks.create_task(self._keep_scanning(changed))
 
     async def _watch(self, changed: Wakeup) -> None:
-        reported = ""
+        failure = Notice("cannot watch the disks; only polling lvm", field="error")
         while True:
             try:
                 await self._lvm.watch(changed.set)
             except* OSError as errors:
-                if (error := describe(errors)) != reported:
-                    reported = error
-                    log.warning("cannot watch the disks; only polling lvm", error=error)
+                failure.set(describe(errors))
             await asyncio.sleep(POLL_SECONDS)
 
     async def _keep_scanning(self, changed: Wakeup) -> None:
@@ -79,21 +80,19 @@ class Scanner:
                 await changed.wait(0)  # the scan to come covers the signs that came meanwhile
 
     def _found(self, scan: Scan) -> None:
-        before = self.knowledge.value
-        if before.failure:
+        if self._failure.text:
             log.info("lvm answers again")
-        for warning in scan.warnings:
-            if not (before.scan and warning in before.scan.warnings):
-                log.warning("lvm warns", warning=warning)
+        self._failure.clear()
+        self._warnings.set(*scan.warnings)
         self.knowledge.publish(Knowledge(scan))
 
     def _failed(self, failure: str, began: float) -> None:
         before = self.knowledge.value
         if not before.failure:
             self._good_until = began + KEEP_SECONDS
-        if failure != before.failure:
-            log.error("cannot read lvm", error=failure)
+        self._failure.set(failure, level="error")
         if time.monotonic() < self._good_until:
             self.knowledge.publish(replace(before, failure=failure))
         else:
+            self._warnings.clear()
             self.knowledge.publish(Knowledge(None, failure, expired=True))

@@ -42,7 +42,7 @@ class Allocator:
         self._table = Table()
 
     def follow_state(self) -> None:
-        """Cut anew only the GPUs that changed: whoever compares inventories knows the old IDs."""
+        """Partition again only the GPUs that changed, so that the others keep their ID tuples."""
         gpus, links = self._gpu_state.gpus, self._gpu_state.links
         if gpus == self._gpus and links is self._links:
             return
@@ -148,7 +148,8 @@ class Allocator:
 
     def _draining(self, resource: str) -> list[DeviceState]:
         device_list = self._bus.device_lists.value.get(resource)
-        return [s for s in device_list.states if s.health is Health.DRAINING] if device_list else []
+        states = device_list.states if device_list else ()
+        return [state for state in states if state.health is Health.DRAINING]
 
     def _remap(self, resource: str, virtual_ids: Sequence[str]) -> dict[str, str]:
         numa_nodes = {
@@ -159,7 +160,7 @@ class Allocator:
         try:
             return self._table.assign(virtual_ids, self._usable(resource), placement, numa_nodes)
         except AllocationError:
-            # Kubelet picked these tickets just before it heard of a cordon or a passing fault.
+            # Kubelet picked these virtual IDs just before it heard of a cordon or a brief fault.
             usable = self._usable(resource, if_need_be=True)
             return self._table.assign(virtual_ids, usable, placement, numa_nodes)
 

@@ -25,10 +25,10 @@ MAX_LIMITED_GPUS = 16  # the library reads CUDA_DEVICE_MEMORY_LIMIT_0 to _15
 
 
 class Record(Struct, frozen=True):
-    """What an answer notes about itself, so that kubelet's checkpoint remembers it for us."""
+    """What we note in a container's edits, so that kubelet's checkpoint remembers it for us."""
 
     serial: str
-    """Differs from answer to answer."""
+    """Differs from one Allocate call to the next."""
     gpus: dict[str, Partitioning]
 
 
@@ -41,7 +41,7 @@ class Share(Struct, frozen=True):
 
 
 class HostFiles(Struct, frozen=True):
-    """The files of the host that answers may name."""
+    """The files of the host that container edits may name."""
 
     dev: Path
     control_nodes: tuple[str, ...] = ()
@@ -109,7 +109,7 @@ def _limits(shares: Sequence[Share], serial: str) -> dict[str, str]:
         # The library mixes CUDA's numbering with NVML's, which follows the PCI address.
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
         # Any user can write to a pod's /dev/shm, even under a read-only root. Limits that are
-        # already in the file beat the environment, so no two answers name the same one.
+        # already in the file beat the environment, so no two containers get the same one.
         "CUDA_DEVICE_MEMORY_SHARED_CACHE": f"/dev/shm/vgpu-{serial}.cache",
     }
     for position, share in enumerate(shares):

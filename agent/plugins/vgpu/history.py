@@ -21,8 +21,9 @@ class History:
         self._held: dict[tuple[str, str], int] = {}  # by resource and ID
 
     def note_lists(self, device_lists: Iterable[DeviceList]) -> None:
-        """Take in what was on offer before a reload."""
-        for device in (s.device for o in device_lists if o.plugin == PLUGIN for s in o.states):
+        """Take in the IDs that were listed before a reload."""
+        ours = [device_list for device_list in device_lists if device_list.plugin == PLUGIN]
+        for device in (state.device for device_list in ours for state in device_list.states):
             if split := len(device.ids) + len(device.withheld):
                 self._splits.setdefault((device.resource, device.name), split)
 

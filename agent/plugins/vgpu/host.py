@@ -1,4 +1,4 @@
-"""Looks after the host's files that answers name. Everything here blocks.
+"""Looks after the host's files that container edits name. Everything here blocks.
 
 Nothing that a container has mounted is rewritten in place: its processes have it mapped.
 """
@@ -26,11 +26,11 @@ class Host(Struct, frozen=True):
     """Why a container would run without the limits that are configured."""
     limits_warning: str = ""
     cdi_specs: str = ""
-    """The text of the CDI specs for NVIDIA's GPUs, where answers rely on them."""
+    """The text of the CDI specs for NVIDIA's GPUs, where container edits rely on them."""
 
 
 def prepare_host(settings: VgpuSettings, paths: Paths, mounted: Collection[str]) -> Host:
-    """Put back what answers name. `mounted` are the host paths in the answers already given."""
+    """Put back what container edits name. `mounted` are the host paths in those already given."""
     preload, locks = paths.state_dir / "vgpu/ld.so.preload", paths.state_dir / "vgpu/lock"
     library, problem = settings.limit_library, ""
     if library or str(preload) in mounted:
@@ -69,7 +69,7 @@ def library_problem(library: Path) -> str:
 
 
 def library_warning(library: Path) -> str:
-    """Doubt the content of a file that is served all the same."""
+    """Warn of a file that does not look like a library. It is served all the same."""
     with contextlib.suppress(OSError):
         if library.is_file():  # opening a FIFO would never return
             with library.open("rb") as file:

@@ -1,7 +1,7 @@
 """Keeps NVML open, probes each GPU and listens for events, all on threads of their own.
 
-Each GPU has its own lane, so one that hangs or fails delays no other. NVML is opened anew when
-no GPU answers, which is how a reloaded driver looks.
+Each GPU has its own serial executor, so one that hangs or fails delays no other. NVML is opened
+anew when no GPU answers, which is how a reloaded driver looks.
 """
 
 import asyncio
@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from agent.aio.backoff import Backoff
 from agent.aio.threads import SerialExecutor, in_thread
 from agent.aio.topic import Wakeup
+from agent.notice import Notice
 from agent.plugins.vgpu.hardware import Gpu, GpuEvent, Nvml, NvmlError, Reading, Session
 from agent.plugins.vgpu.placement import Links
 from agent.telemetry.metrics import Metrics
@@ -187,7 +188,7 @@ class Monitor:
             return event
 
         backoff = Backoff(0.5, 30, calm=10)
-        last_error = ""
+        failure = Notice("waiting for gpu events failed", field="error")
         await self._watched.wait()
         try:
             while True:
@@ -198,9 +199,7 @@ class Monitor:
                 except NvmlError as error:
                     # The error does not say which GPU is at fault; a probe does.
                     self._probe_now.set()
-                    if str(error) != last_error:
-                        log.warning("waiting for gpu events failed", error=str(error))
-                    last_error = str(error)
+                    failure.set(str(error))
                     await asyncio.sleep(backoff.next())
         finally:
             stopped.set()

@@ -1,4 +1,4 @@
-"""How the settings cut each GPU into slices, and what the slices are called. Pure."""
+"""How the settings partition each GPU into slices, and what the slices are called. Pure."""
 
 import re
 from collections import Counter
@@ -17,7 +17,7 @@ _DASHED_ID = re.compile(r"(GPU-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-[0-9
 
 
 class Partitioning(Struct, frozen=True, rename="camel"):
-    """What a slice of one GPU is. Every answer records this."""
+    """What a slice of one GPU is. It is recorded in each container's edits."""
 
     split: Annotated[int, Meta(ge=1)]
     memory_scaling: float = 1.0
@@ -79,7 +79,7 @@ def partition_gpu(gpu: Gpu, settings: VgpuSettings) -> Partition:
 
 
 def unfit(gpu: Gpu, partitioning: Partitioning) -> str:
-    """Say why the GPU cannot be cut like this, if it cannot."""
+    """Say why the GPU cannot be partitioned like this, if it cannot."""
     if gpu.mig:
         return "in MIG mode, which is not served; `nvidia-smi -mig 0` switches it off"
     if partitioning.slice_mib(gpu.memory_mib) == 0:

@@ -1,8 +1,8 @@
-"""The vdevice controller of legacy mode: kubelet's IDs are tickets, and we pick the slices.
+"""The vdevice controller of legacy mode: kubelet's IDs are virtual, and we pick the slices.
 
-The table is never edited. It is worked out from what live pods hold, plus the answers that have
-not reached kubelet's checkpoint yet. So no release can free another pod's slice, and whether a
-pod has ended is decided in one place, by whoever publishes the holdings. Pure.
+The table is never edited. It is worked out from what live pods hold, plus the container edits that
+have not reached kubelet's checkpoint yet. So no release can free another pod's slice, and whether
+a pod has ended is decided in one place, by whoever publishes the allocations. Pure.
 """
 
 from collections import defaultdict
@@ -16,8 +16,8 @@ from agent.plugins.vgpu.partitioning import Partition, gpu_named_by
 from agent.plugins.vgpu.placement import Placement
 from agent.plugins.vgpu.shares import record_of, remappings
 
-# Kubelet saves an answer within milliseconds. A long wait costs no capacity, because the ticket
-# of an answer that was never saved gets the same slice again.
+# Kubelet saves container edits within milliseconds. A long wait costs no capacity, because a
+# virtual ID whose edits were never saved gets the same slice again.
 UNSAVED_SECONDS = 300
 
 
@@ -42,9 +42,9 @@ class Table:
             ]
             serials = {record.serial for record in map(record_of, allocations) if record}
         self._unsaved = {
-            virtual_id: edits
-            for virtual_id, edits in self._unsaved.items()
-            if edits.serial not in serials and now - edits.at < UNSAVED_SECONDS
+            virtual_id: unsaved
+            for virtual_id, unsaved in self._unsaved.items()
+            if unsaved.serial not in serials and now - unsaved.at < UNSAVED_SECONDS
         }
 
     def book(self, slice_by_virtual_id: Mapping[str, str], serial: str, now: float) -> None:
@@ -55,8 +55,8 @@ class Table:
         table: dict[str, set[str]] = defaultdict(set)
         for virtual_id, slice_id in self._saved:
             table[slice_id].add(virtual_id)
-        for virtual_id, edits in self._unsaved.items():
-            table[edits.slice_id].add(virtual_id)
+        for virtual_id, unsaved in self._unsaved.items():
+            table[unsaved.slice_id].add(virtual_id)
         return dict(table)
 
     def assign(
@@ -66,10 +66,10 @@ class Table:
         placement: Placement,
         numa_nodes: Collection[int | None],
     ) -> dict[str, str]:
-        """Pick a slice of the usable GPUs for each ticket, or raise `AllocationError`."""
+        """Pick a slice of the usable GPUs for each virtual ID, or raise `AllocationError`."""
         table = self.virtual_ids_by_slice()
         ids = {slice_id for partition in usable for slice_id in partition.ids}
-        # An init container's tickets come again, and so do those of a pod whose end we missed.
+        # An init container's virtual IDs come again, as do those of a pod whose end we missed.
         kept = {
             virtual_id: slice_id
             for slice_id, (virtual_id, *rivals) in table.items()
@@ -98,9 +98,9 @@ class Table:
         return dict(sorted((kept | _pair_up(new, nearby if as_good else anywhere, free)).items()))
 
     def surplus(self, usable: Iterable[Partition]) -> set[str]:
-        """Name the free tickets that no slice is left for.
+        """Name the free virtual IDs that no slice is left for.
 
-        That happens when a GPU goes whose tickets hold slices of the others.
+        That happens when a GPU goes whose virtual IDs hold slices of the others.
         """
         table = self.virtual_ids_by_slice()
         ids = {slice_id for partition in usable for slice_id in partition.ids}
@@ -116,7 +116,7 @@ def _gpu_count(slices: Iterable[str]) -> int:
 def _pair_up(
     virtual_ids: Sequence[str], slices: Sequence[str], free: Collection[str]
 ) -> dict[str, str]:
-    """Where it makes no difference, let a ticket have its own slice: kubelet believes it has."""
+    """Where it makes no difference, give a virtual ID its own slice, as kubelet assumes."""
     pairs = {virtual_id: virtual_id for virtual_id in virtual_ids if virtual_id in slices}
     spare = [slice_id for slice_id in slices if slice_id not in pairs]
     for virtual_id in virtual_ids:
@@ -124,4 +124,5 @@ def _pair_up(
         if virtual_id not in pairs and virtual_id in free and alike:
             pairs[virtual_id] = virtual_id
             spare.remove(alike[0])
-    return pairs | dict(zip((t for t in virtual_ids if t not in pairs), spare, strict=True))
+    unpaired = [virtual_id for virtual_id in virtual_ids if virtual_id not in pairs]
+    return pairs | dict(zip(unpaired, spare, strict=True))

@@ -1,6 +1,7 @@
-"""Reads a stored answer, ours or another plugin's, for the GPUs that it really gave. Pure.
+"""Reads which GPUs a container really got from its stored edits, ours or another plugin's.
 
 The IDs alone do not tell: HAMi, and the remapping of legacy mode, may give any GPU for any ID.
+Everything here is pure.
 """
 
 from collections import defaultdict
@@ -28,7 +29,7 @@ def shares_of(allocation: Allocation) -> list[DeviceShare]:
         partitioning = (
             record.gpus.get(uuid) if record else Partitioning(1) if ids == [uuid] else None
         )
-        # Slices under other names lie beside the ones on offer, so they count as another cut.
+        # Slices under other names do not replace ours, so they count as another partitioning.
         known = partitioning and (
             partitioning.remapped or all(_is_slice(i, uuid, partitioning) for i in ids)
         )
@@ -39,7 +40,7 @@ def shares_of(allocation: Allocation) -> list[DeviceShare]:
 
 
 def record_of(allocation: Allocation) -> Record | None:
-    """Return what we noted in the answer, or None if it is another plugin's."""
+    """Return what we noted in the container edits, or None if they are another plugin's."""
     try:
         text = allocation.answer.annotations[mark(PLUGIN, allocation.resource)]
         return msgspec.json.decode(text, type=Record)

@@ -1,4 +1,4 @@
-"""What is known of this node's GPUs since it booted: which there are, and what ails them."""
+"""What is known of this node's GPUs since it booted: which there are, and what faults they have."""
 
 import time
 from collections.abc import Callable, Mapping

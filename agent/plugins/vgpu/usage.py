@@ -27,13 +27,16 @@ def gpu_gauges(
         "gpu_info",
         "Always 1; says what each GPU is.",
         ["gpu", "model", "pci_address", "resource"],
-        (([c.gpu.uuid, c.gpu.model, c.gpu.pci_address, c.resource], 1) for c in partitions),
+        (
+            ([each.gpu.uuid, each.gpu.model, each.gpu.pci_address, each.resource], 1)
+            for each in partitions
+        ),
     )
     yield gauge_family(
         "gpu_slices",
-        "Slices the GPU is cut into.",
+        "Slices the GPU is split into.",
         GPU,
-        (([c.gpu.uuid], len(c.ids)) for c in partitions),
+        (([partition.gpu.uuid], len(partition.ids)) for partition in partitions),
     )
     yield gauge_family(
         "gpu_memory_total_bytes",

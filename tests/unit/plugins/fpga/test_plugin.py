@@ -34,7 +34,7 @@ async def hold(served, resource, *ids):
     return allocation
 
 
-async def test_the_answer_does_not_depend_on_the_order_of_the_ids(serve):
+async def test_the_container_edits_do_not_depend_on_the_order_of_the_ids(serve):
     served = await serve("region")
     edits = await served.allocate(REGION, ["dfl-fme.1", "dfl-fme.0"])
     assert edits == await served.allocate(REGION, ["dfl-fme.0", "dfl-fme.1"])
@@ -175,7 +175,7 @@ async def test_a_holders_spec_is_back_before_its_driver_and_in_any_mode(fpgas, s
     assert served.on_offer() == {REGION: {"dfl-fme.0"}}
 
 
-async def test_a_stored_answer_cannot_name_a_file_for_us_to_write(serve, paths):
+async def test_stored_container_edits_cannot_name_a_file_for_us_to_write(serve, paths):
     edits = ContainerEdits(
         cdi_devices=("intel.cdi.k8s.io/fpga=x/../../y", "other.example/fpga=dfl-fme.0")
     )
@@ -208,14 +208,14 @@ async def test_the_annotation_is_followed_until_it_is_removed(serve):
     await eventually(lambda: served.on_offer() == AS_PORTS)
 
 
-@pytest.mark.parametrize(("annotated", "device_list"), [("", AS_PORTS), ("region", AS_CARDS)])
-async def test_an_unknown_mode_is_reported_and_changes_nothing(serve, annotated, device_list):
+@pytest.mark.parametrize(("annotated", "expected"), [("", AS_PORTS), ("region", AS_CARDS)])
+async def test_an_unknown_mode_is_reported_and_changes_nothing(serve, annotated, expected):
     served = await serve("af", annotations={ANNOTATION: annotated})
 
     served.bus.node_annotations.publish({ANNOTATION: "regoin"})
 
     await eventually(lambda: "'regoin' is ignored" in served.notes)
-    assert served.on_offer() == device_list
+    assert served.on_offer() == expected
 
 
 async def test_the_last_mode_seen_is_served_first_after_a_restart(serve):

@@ -143,7 +143,7 @@ async def test_a_holders_end_is_accounted_without_a_scan(node):
     ids=["missing", "exported", "failing"],
 )
 async def test_held_ids_are_healthy_in_the_first_list_whatever_lvm_says(node, scan):
-    node.hold("a", {"7", "200"})  # with no answer of ours, as Carina's plugin leaves it
+    node.hold("a", {"7", "200"})  # with no edits of ours, as Carina's plugin leaves it
     node.result = scan
 
     await node.start(POOL)

@@ -89,7 +89,7 @@ class Rig:
         return {i for run in runs if run.health is health for i in run.ids}
 
     async def hold(self, *ids, **names):
-        """Allocate as kubelet would, and record the answer as its checkpoint would."""
+        """Allocate as kubelet would, and record the container edits as its checkpoint would."""
         held = allocation(ids, await self.plugin.allocate(GPU, ids), **names)
         self.set_allocations(*self.bus.allocations.value, held)
         return held.answer

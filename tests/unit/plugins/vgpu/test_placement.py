@@ -129,7 +129,7 @@ def test_a_search_too_large_to_finish_still_finds_the_island():
     island = [each.gpu.uuid for each in partitions[1::4]]
     links = dict.fromkeys(map(frozenset, combinations(island, 2)), Link(2, 30))
     assert (
-        Placement(partitions, links, "spread").choose([c.gpu.uuid for c in partitions], [], 8)
+        Placement(partitions, links, "spread").choose([each.gpu.uuid for each in partitions], [], 8)
         == island
     )
 

@@ -1,4 +1,4 @@
-"""Answers, host files, changed settings and metrics of the running plugin."""
+"""Container edits, host files, changed settings and metrics of the running plugin."""
 
 import os
 import socket

@@ -1,4 +1,4 @@
-"""Legacy mode: kubelet picks tickets at random, and the plugin picks the slices."""
+"""Legacy mode: kubelet picks virtual IDs at random, and the plugin picks the slices."""
 
 from collections import Counter
 from pathlib import Path
@@ -49,18 +49,18 @@ class Agent:
         return dict(remappings(self.edits(*virtual_ids)))
 
 
-def test_the_annotations_pair_tickets_with_slices_by_position():
+def test_the_annotations_pair_virtual_ids_with_slices_by_position():
     edits = Agent(resource_name="example.com/slice").edits(A1, A0)
     assert edits.annotations["4paradigm.com/vgpu-request"] == f"{A0},{A1}"
     assert edits.annotations["4paradigm.com/vgpu-using"] == f"{A0},{B0}"
     assert edits.envs["NVIDIA_VISIBLE_DEVICES"] == f"{A},{B}"
 
 
-def test_a_ticket_keeps_its_own_slice_where_the_policy_does_not_mind():
+def test_a_virtual_id_keeps_its_own_slice_where_the_policy_does_not_mind():
     assert Agent().slices(A1) == {A1: A1}
 
 
-def test_a_reused_ticket_keeps_its_slice_and_the_rest_is_placed_around_it():
+def test_a_reused_virtual_id_keeps_its_slice_and_the_rest_is_placed_around_it():
     agent = Agent(policy="pack")
     assert agent.slices(C0) == {C0: A0}
     assert agent.slices(B0, C0) == {C0: A0, B0: A1}
@@ -74,11 +74,11 @@ def test_a_slice_of_an_unhealthy_gpu_is_neither_chosen_nor_kept():
     assert not {A0, A1} & set(agent.slices(C0, A1).values())
 
 
-def test_the_tickets_numa_node_is_preferred():
+def test_the_numa_node_of_the_virtual_ids_is_preferred():
     assert Agent(numa=(0, 1, 1)).slices(C0, C1) == {C0: C0, C1: B0}
 
 
-def test_a_live_claim_wins_over_an_ended_pods_entry():
+def test_a_live_allocation_wins_over_an_ended_pods_entry():
     ended, live = (
         allocation([B0], Agent().edits(B0)),
         allocation([C0], Agent().edits(C0), pod="live"),
@@ -96,7 +96,7 @@ def test_an_entry_that_leaves_the_checkpoint_frees_its_slice():
     assert agent.slices(C1) == {C1: A0}
 
 
-def test_an_answer_that_is_never_saved_is_kept_for_a_bounded_time():
+def test_edits_that_are_never_saved_are_kept_for_a_bounded_time():
     table = Table()
     table.book({B0: A0}, "serial", now=0)
     table.rebuild((), now=UNSAVED_SECONDS - 1)
@@ -105,7 +105,7 @@ def test_an_answer_that_is_never_saved_is_kept_for_a_bounded_time():
     assert table.virtual_ids_by_slice() == {}
 
 
-def test_tickets_without_a_slice_are_withheld_and_refused():
+def test_virtual_ids_without_a_slice_are_withheld_and_refused():
     agent = Agent(policy="pack")
     assert agent.slices(C0, C1) == {C0: A0, C1: A1}
     assert agent.allocator.surplus_virtual_ids() == set()
@@ -115,7 +115,7 @@ def test_tickets_without_a_slice_are_withheld_and_refused():
         agent.edits(A0, B0, B1)
 
 
-async def test_the_running_plugin_lists_no_more_tickets_than_it_has_slices(rig):
+async def test_the_running_plugin_lists_no_more_virtual_ids_than_it_has_slices(rig):
     await rig.start(legacy_preferred=True)
     await rig.hold(B0)
     assert rig.metric("gpu_container_slices", gpu=A, pod="pod") == 1
@@ -133,7 +133,7 @@ async def test_switching_legacy_mode_off_drains_the_gpu_that_is_really_used(rig)
 
 
 class Node(RuleBasedStateMachine):
-    """A kubelet that picks tickets at random, and an agent that hears of everything late."""
+    """A kubelet that picks virtual IDs at random, and an agent that hears of everything late."""
 
     def __init__(self):
         super().__init__()
@@ -159,7 +159,7 @@ class Node(RuleBasedStateMachine):
         rng=st.randoms(use_true_random=False), containers=st.integers(1, 3), refused=st.booleans()
     )
     def admit_a_pod(self, rng, containers, refused):
-        """All but the last are init containers, whose tickets are used again in any grouping."""
+        """All but the last are init containers, whose virtual IDs come again in any grouping."""
         self.pods += 1
         pod, free = f"pod-{self.pods}", self.free_virtual_ids()
         virtual_ids = rng.sample(free, rng.randint(1, min(3, len(free))))

@@ -24,7 +24,7 @@ A0, A1 = f"{A}-0", f"{A}-1"
     ("ids", "edits", "expected"),
     [
         pytest.param([f"{A}::3"], visible(A), {A: [f"{A}::3"]}, id="nvidia-replica"),
-        pytest.param([A0], ContainerEdits(), {A: [A0]}, id="empty-answer-goes-by-the-id"),
+        pytest.param([A0], ContainerEdits(), {A: [A0]}, id="empty-edits-go-by-the-id"),
         pytest.param([A0], visible("0"), {A: [A0]}, id="index-goes-by-the-id"),
         pytest.param([A0], visible(B), {B: [A0]}, id="hami-gives-another-gpu"),
         pytest.param([A0, A1], visible(B, C), {B: [A0], C: [A1]}, id="hami-several"),
@@ -38,10 +38,10 @@ A0, A1 = f"{A}-0", f"{A}-1"
         pytest.param([A0], remapped(A0, f"{B}-0,{C}-0"), {B: [A0], C: [A0]}, id="unpaired-slice"),
     ],
 )
-def test_a_holder_is_on_the_gpu_that_its_answer_names(ids, edits, expected):
-    stakes = shares_of(allocation(ids, edits))
-    assert {share.device: list(share.ids) for share in stakes} == expected
-    assert {share.terms for share in stakes} == {""}
+def test_a_holder_is_on_the_gpu_that_its_container_edits_name(ids, edits, expected):
+    shares = shares_of(allocation(ids, edits))
+    assert {share.device: list(share.ids) for share in shares} == expected
+    assert {share.terms for share in shares} == {""}
 
 
 def test_a_whole_gpu_is_the_same_from_any_plugin():
