@@ -1,7 +1,7 @@
 """Decides which of the checkpoint's entries belong to live pods. No I/O, and no clock of its own.
 
-The checkpoint says who got what, and keeps saying so long after a pod has ended. A holding ends
-only on evidence:
+The checkpoint says who got what, and keeps saying so long after a pod has ended. An allocation
+ends only on evidence:
 
 - its entry is gone, or its pod is seen to finish or be deleted;
 - kubelet has since given one of its IDs to another pod;
@@ -120,9 +120,9 @@ class Ledger:
     def read_pods(self, pods: Mapping[str, KnownPod], listed_at: float | None) -> float | None:
         """Take in the node's pods by UID, and the time at which their last full list began.
 
-        Returns the time after which a new list must begin to settle a doubt, if there is one.
+        If only a newer list can show whether a pod has gone, return the time it must begin after.
         """
-        doubts = []
+        unsettled = []
         for uid, holder in self._holders.items():
             if uid in pods:
                 holder.name, holder.gone = pods[uid].name, pods[uid].finished
@@ -130,8 +130,8 @@ class Ledger:
             elif holder.unlisted and listed_at is not None and listed_at > holder.seen_at:
                 holder.gone = True
             elif holder.unlisted and not holder.ended:
-                doubts.append(holder.seen_at)
-        return max(doubts, default=None)
+                unsettled.append(holder.seen_at)
+        return max(unsettled, default=None)
 
     def pod_deleted(self, uid: str) -> None:
         if uid in self._holders:

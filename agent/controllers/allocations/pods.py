@@ -1,4 +1,4 @@
-"""Gives `Allocations` the API server's word on this node's pods."""
+"""Tells `Allocations` what the API server says of this node's pods."""
 
 import asyncio
 

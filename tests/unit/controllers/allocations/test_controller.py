@@ -2,7 +2,7 @@
 
 import pytest
 
-from agent.controllers.allocations import controller
+from agent.controllers.allocations import checkpoint_follower, listing_follower
 from agent.devices.topics import Cordons
 from agent.kubelet.checkpoint import FILE_NAME
 from agent.kubelet.deviceplugin import service
@@ -12,8 +12,9 @@ from tests.support.wait import eventually
 
 @pytest.fixture
 async def node(toy_node, monkeypatch):
-    for name in ("POLL", "READMISSION_POLL", "BURST", "MISSING_FILE"):
-        monkeypatch.setattr(controller, f"{name}_SECONDS", 0.02)
+    for name in ("POLL", "READMISSION_POLL", "BURST"):
+        monkeypatch.setattr(listing_follower, f"{name}_SECONDS", 0.02)
+    monkeypatch.setattr(checkpoint_follower, "MISSING_FILE_SECONDS", 0.02)
     await toy_node.kubelet.start()
     await toy_node.start_agent(ToyPlugin(toy("a")))
     await toy_node.kubelet.until(lambda: toy_node.kubelet.lists)

@@ -1,4 +1,4 @@
-"""A holding ends on evidence, and on nothing else."""
+"""An allocation ends on evidence, and on nothing else."""
 
 import pytest
 
