@@ -7,30 +7,21 @@ normal state, and nothing here ever makes the agent unready.
 
 import asyncio
 import os
-import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar, overload
 
-import structlog
 from prometheus_client.metrics_core import Metric
 
 from agent.aio.backoff import Backoff
 from agent.cluster import identity
-from agent.cluster.client import Call, Client
-from agent.cluster.connection import RELOAD_SECONDS, Connection
-from agent.cluster.errors import (
-    ApiError,
-    CredentialsError,
-    ForbiddenError,
-    NoCredentialsError,
-    UnavailableError,
-)
+from agent.cluster.client import Client
+from agent.cluster.connection import Connection
+from agent.cluster.errors import NoCredentialsError, UnavailableError
 from agent.cluster.kinds import NODES, PODS, Kind, field_equals
 from agent.cluster.records import Node, Pod
-from agent.cluster.runtime.cache import State
+from agent.cluster.runtime.credentials_follower import CredentialsFollower
 from agent.cluster.runtime.informer import (
     FIRST_RETRY_SECONDS,
     LONGEST_RETRY_SECONDS,
@@ -40,25 +31,13 @@ from agent.cluster.runtime.informer import (
 )
 from agent.cluster.runtime.lease import Election
 from agent.cluster.runtime.recorder import Recorder
+from agent.cluster.runtime.request_observer import RequestObserver
+from agent.cluster.runtime.shared_informers import SharedInformers, informer_families
 from agent.manager.report import Report
-from agent.telemetry.metrics import Metrics, gauge_family
-
-log = structlog.get_logger()
+from agent.telemetry.metrics import Metrics
 
 T = TypeVar("T", bound=Object)
 R = TypeVar("R")
-
-# A kubeconfig can appear in five places, and nothing urgent depends on it: looking is enough.
-FIRST_SEARCH_SECONDS, LONGEST_SEARCH_SECONDS = 0.25, 5.0
-# Longer than any retry delay, so a call that keeps failing stays in the report.
-PROBLEM_SHOWN_SECONDS = 120.0
-
-
-@dataclass
-class _Shared:
-    informer: Informer[Any]
-    task: asyncio.Task[None]
-    users: int = 0
 
 
 class Cluster:
@@ -68,23 +47,17 @@ class Cluster:
         self._naming = asyncio.Lock()
         self._metrics = metrics
         self._connection = Connection(kubeconfig)
-        self._informers: dict[Source, _Shared] = {}
-        self._credentials_error: CredentialsError | None = None
-        self._problems: dict[str, tuple[float, str]] = {}
-        self._requests = metrics.counter(
-            "api_requests_total", "Requests to the API server.", ["verb", "resource", "outcome"]
-        )
-        self._durations = metrics.histogram(
-            "api_request_duration_seconds", "Time until the API server answered.", ["verb"]
-        )
-        self.client = Client(self._connection, self._observe)
+        self._credentials = CredentialsFollower(self._connection)
+        self._requests = RequestObserver(metrics)
+        self.client = Client(self._connection, self._requests.observe)
+        self._informers = SharedInformers(self.client)
         self.recorder = Recorder(self.client, metrics)
 
     async def run(self) -> None:
         try:
             with self._metrics.collecting(self._collect):
                 async with asyncio.TaskGroup() as group:
-                    group.create_task(self._follow_credentials())
+                    group.create_task(self._credentials.run())
                     group.create_task(self.recorder.run(await self.node_name()))
         finally:
             await self._connection.close()
@@ -92,7 +65,7 @@ class Cluster:
     async def node_name(self) -> str:
         """Unless the setting or $NODE_NAME gives it, this waits for credentials.
 
-        With a token it also waits for the server, as all that needs the name would anyway.
+        With a token it also waits for the server, which every caller is about to use anyway.
         """
         backoff = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS, jitter=1)
         async with self._naming:
@@ -140,7 +113,7 @@ class Cluster:
 
         Entering does not wait for a list. With `transform`, only its result is kept of each record.
         """
-        return self._share(Source(kind, record, namespace, labels, fields, transform))
+        return self._informers.share(Source(kind, record, namespace, labels, fields, transform))
 
     @asynccontextmanager
     async def own_pods(self) -> AsyncIterator[Informer[Pod]]:
@@ -160,15 +133,14 @@ class Cluster:
         return Election(self._kubeconfig, self._connection, namespace, name, self._metrics)
 
     def report(self) -> Report:
-        credentials, error = self._connection.credentials, self._credentials_error
+        credentials, error = self._connection.credentials, self._credentials.error
         normal = error is None or (isinstance(error, NoCredentialsError) and not self._kubeconfig)
         warnings = [] if normal else [str(error)]
         if credentials is None:
             summary = f"not connected: {error or 'looking for credentials'}"
             return Report(summary=summary, warnings=tuple(warnings))
-        informers = [shared.informer for shared in self._informers.values()]
-        recent = time.monotonic() - PROBLEM_SHOWN_SECONDS
-        warnings += [problem for at, problem in self._problems.values() if at > recent]
+        informers = self._informers.running
+        warnings += self._requests.recent_problems()
         node = f"as node {self._node_name}" if self._node_name else "asking for the node's name"
         return Report(
             summary=f"{credentials.server}, {node}, with {credentials.source}",
@@ -190,78 +162,9 @@ class Cluster:
             },
         )
 
-    async def _follow_credentials(self) -> None:
-        search = Backoff(FIRST_SEARCH_SECONDS, LONGEST_SEARCH_SECONDS)
-        while True:
-            was_connected = self._connection.credentials is not None
-            try:
-                await self._connection.load()
-            except CredentialsError as error:
-                if str(error) != str(self._credentials_error):
-                    say = log.info if isinstance(error, NoCredentialsError) else log.warning
-                    say("waiting for credentials", reason=str(error))
-                self._credentials_error = error
-                await asyncio.sleep(search.next())
-                continue
-            if not was_connected and (found := self._connection.credentials):
-                log.info("credentials found", source=found.source, server=found.server)
-            self._credentials_error = None
-            await asyncio.sleep(RELOAD_SECONDS)
-
-    @asynccontextmanager
-    async def _share(self, source: Source) -> AsyncIterator[Informer[Any]]:
-        if source not in self._informers:
-            informer: Informer[Any] = Informer(self.client, source)
-            task = asyncio.create_task(informer.run(), name=f"informer {source.kind.resource}")
-            self._informers[source] = _Shared(informer, task)
-        shared = self._informers[source]
-        shared.users += 1
-        try:
-            yield shared.informer
-        finally:
-            shared.users -= 1
-            if not shared.users:
-                del self._informers[source]
-                shared.task.cancel()
-                await asyncio.wait([shared.task])
-
-    def _observe(self, call: Call, error: ApiError | None, seconds: float) -> None:
-        now = time.monotonic()
-        if isinstance(error, UnavailableError):
-            outcome = "unavailable"
-            self._problems["server"] = now, str(error)
-        else:
-            self._problems.pop("server", None)
-            self._problems.pop(str(call), None)
-            outcome = "rejected" if error else "ok"
-        if isinstance(error, ForbiddenError):
-            outcome = "forbidden"
-            self._problems[str(call)] = now, f"{error}; see `device-agent manifests`"
-        self._requests.labels(call.verb, call.resource, outcome).inc()
-        self._durations.labels(call.verb).observe(seconds)
-
     def _collect(self) -> Iterator[Metric]:
         """Without credentials nothing is expected of the informers, so they are not stale."""
-        by_resource: dict[str, list[Informer[Any]]] = {}
-        if self._connection.credentials:
-            for source, shared in self._informers.items():
-                by_resource.setdefault(source.kind.resource, []).append(shared.informer)
-        now = time.monotonic()
-        yield gauge_family(
-            "informer_staleness_seconds",
-            "Time since the API server last told an informer anything. Up to 70 is normal.",
-            ["resource"],
-            (([name], now - min(i.contact_at for i in all_)) for name, all_ in by_resource.items()),
-        )
-        yield gauge_family(
-            "informer_synced",
-            "1 while an informer is in sync, or knows that its CRD is not installed.",
-            ["resource"],
-            (
-                ([name], all(i.state in (State.SYNCED, State.ABSENT) for i in informers))
-                for name, informers in by_resource.items()
-            ),
-        )
+        return informer_families(self._informers.running if self._connection.credentials else ())
 
 
 def _describe(informer: Informer[Any]) -> str:
