@@ -21,15 +21,12 @@ from agent.aio.topic import Wakeup
 from agent.cluster.records import Pod
 from agent.cluster.runtime.cache import Cache
 from agent.controllers.node_resource.local import limits
-from agent.controllers.node_resource.local.cgroups import (
-    CgroupError,
-    Layout,
-    detect,
-    must_have_cgroup,
-)
+from agent.controllers.node_resource.local.cgroups import Layout, detect, must_have_cgroup
 from agent.controllers.node_resource.local.limits import SYSTEMCTL_SECONDS, Cap
 from agent.errors import describe
+from agent.host.cgroups import CgroupError
 from agent.host.watch import watch_directory
+from agent.notice import Notice
 
 log = structlog.get_logger()
 
@@ -44,12 +41,16 @@ class Caps:
     def __init__(self, sysfs: Path, cgroup_root: Path) -> None:
         self.in_force: dict[str, Cap] = {}
         """By `namespace/name`, as is `problems`."""
-        self.problems: dict[str, str] = {}
+        self._not_capped: dict[str, Notice] = {}
         self._sysfs, self._cgroup_root = sysfs, cgroup_root
         self._executor = SerialExecutor("pod-caps")
         self._changed: set[str] = set()
         self._look_until: dict[str, float] = {}
         self._wakeup = Wakeup()
+
+    @property
+    def problems(self) -> dict[str, str]:
+        return {key: notice.text for key, notice in self._not_capped.items()}
 
     async def run(self, pods: Cache[Pod], cpu_ratio: Callable[[], float]) -> None:
         with pods.subscribe(lambda old, new: self._look_at(new or old)):
@@ -98,7 +99,7 @@ class Caps:
             self._look_until = {key: at for key, at in self._look_until.items() if at > now}
             keys, self._changed = self._changed | self._look_until.keys(), set()
             if now >= check_at:
-                keys |= {*pods.records, *self.in_force, *self.problems}
+                keys |= {*pods.records, *self.in_force, *self._not_capped}
                 check_at = now + CHECK_SECONDS
             await self.enforce(pods.records, keys, cpu_ratio())
             # Pods change in bursts, and each round costs a thread.
@@ -168,10 +169,10 @@ class Caps:
         self.in_force.pop(key, None)
         if cap:
             self.in_force[key] = cap
-        if self.problems.pop(key, "") != problem and problem:
-            log.warning("pod not capped", pod=key, reason=problem)
         if problem:
-            self.problems[key] = problem
+            self._not_capped.setdefault(key, Notice("pod not capped", pod=key)).set(problem)
+        else:
+            self._not_capped.pop(key, None)
 
 
 def _put_in_force(layout: Layout, path: str, cap: Cap) -> None:

@@ -15,9 +15,10 @@ from msgspec.structs import replace
 
 from agent.cluster.records import Container, Pod
 from agent.controllers.node_resource.amounts import CPU, MEMORY, Number, amount_of, number
-from agent.controllers.node_resource.local.cgroups import CgroupError, Layout, read
+from agent.controllers.node_resource.local.cgroups import Layout
 from agent.controllers.node_resource.names import BATCH_RESOURCES, IDLE_RESOURCES, MID_RESOURCES
 from agent.controllers.node_resource.pod_facts import is_sidecar, peak
+from agent.host.cgroups import CgroupError, read
 
 log = structlog.get_logger()
 

@@ -12,7 +12,6 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-import structlog
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -22,12 +21,7 @@ from agent.cluster.records import Pod
 from agent.controllers.node_resource.amounts import Amount
 from agent.controllers.node_resource.config_map import HostApplication
 from agent.controllers.node_resource.local import predictor
-from agent.controllers.node_resource.local.cgroups import (
-    CgroupError,
-    Layout,
-    detect,
-    must_have_cgroup,
-)
+from agent.controllers.node_resource.local.cgroups import Layout, detect, must_have_cgroup
 from agent.controllers.node_resource.local.predictor import History, ProdPod
 from agent.controllers.node_resource.local.sampling import (
     Reading,
@@ -42,10 +36,10 @@ from agent.controllers.node_resource.objects import NoUsage, Usage
 from agent.controllers.node_resource.pod_facts import PROD, PodFacts
 from agent.controllers.node_resource.strategy import Strategy
 from agent.errors import describe
+from agent.host.cgroups import CgroupError
 from agent.host.store import Store, StoreError
+from agent.notice import Notice
 from agent.settings.types import Paths
-
-log = structlog.get_logger()
 
 # koordlet samples each second. CPU comes from counters, so its mean loses nothing by this.
 SAMPLE_SECONDS = 10
@@ -76,8 +70,8 @@ class Meter:
     def __init__(self, paths: Paths, cgroup_root: Path) -> None:
         self.usage: Topic[Usage | NoUsage | Unknown] = Topic(Unknown("the first sample is to come"))
         self.layout: Layout | None = None
-        self.problem = ""
-        self.save_problem = ""
+        self._not_measured = Notice("usage not measured")
+        self._not_saved = Notice("usage history not saved")
         self._paths, self._cgroup_root = paths, cgroup_root
         self._executor = SerialExecutor("node-usage")
         self._store = Store(paths.state_dir / "usage-history.json", dict[str, History])
@@ -85,6 +79,14 @@ class Meter:
         self._last: Reading | None = None
         self._samples: deque[Sample] = deque()
         self._reported_at = self._learned_at = -math.inf
+
+    @property
+    def problem(self) -> str:
+        return self._not_measured.text
+
+    @property
+    def save_problem(self) -> str:
+        return self._not_saved.text
 
     async def run(self, subject: Callable[[], Subject | None]) -> None:
         """`subject` gives None until the Node, its pods and the configuration have arrived."""
@@ -114,7 +116,8 @@ class Meter:
         except (CgroupError, OSError, ValueError) as error:
             self._fail(f"usage cannot be measured: {describe(error)}", strategy)
             return
-        before, self._last, self.problem = self._last, reading, ""
+        self._not_measured.clear()
+        before, self._last = self._last, reading
         if before is None:
             return
         page_cache = strategy.metric_memory_collect_policy == "usageWithPageCache"
@@ -151,9 +154,8 @@ class Meter:
         return layout, reading, pods
 
     def _fail(self, problem: str, strategy: Strategy) -> None:
-        if problem != self.problem:
-            log.warning("usage not measured", reason=problem)
-        self.problem, self._last = problem, None
+        self._not_measured.set(problem)
+        self._last = None
         self._forget_old_samples(strategy, time.monotonic())
         if not self._samples:
             self._reported_at = -math.inf
@@ -191,8 +193,6 @@ class Meter:
             return
         try:
             await self._store.save(self._histories)
-            self.save_problem = ""
+            self._not_saved.clear()
         except StoreError as error:
-            if str(error) != self.save_problem:
-                log.warning("usage history not saved", reason=str(error))
-            self.save_problem = str(error)
+            self._not_saved.set(str(error))

@@ -18,8 +18,9 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from agent.controllers.node_resource.amounts import Amount
-from agent.controllers.node_resource.local.cgroups import Counters, Layout, entry, read
+from agent.controllers.node_resource.local.cgroups import Layout
 from agent.controllers.node_resource.objects import Usage, Used
+from agent.host.cgroups import Counters, entry, read
 
 
 class Load(NamedTuple):

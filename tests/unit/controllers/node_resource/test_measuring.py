@@ -9,7 +9,7 @@ from structlog.testing import capture_logs
 from agent.controllers.node_resource.amounts import CPU, MEMORY, Amount
 from agent.controllers.node_resource.config_map import CgroupPath, HostApplication
 from agent.controllers.node_resource.local import predictor
-from agent.controllers.node_resource.local.cgroups import Counters, detect
+from agent.controllers.node_resource.local.cgroups import detect
 from agent.controllers.node_resource.local.meter import Meter, Subject
 from agent.controllers.node_resource.local.predictor import ProdPod
 from agent.controllers.node_resource.local.sampling import (
@@ -24,6 +24,7 @@ from agent.controllers.node_resource.model import Unknown
 from agent.controllers.node_resource.objects import NoUsage, Usage, Used
 from agent.controllers.node_resource.pod_facts import pod_facts
 from agent.controllers.node_resource.strategy import Strategy
+from agent.host.cgroups import Counters
 from tests.support.node_resource import NOW, Host, pod, record_of_pod
 from tests.support.wait import eventually
 
