@@ -34,9 +34,9 @@ def measure() -> list[Figure]:
 
 def _cluster_figures() -> list[Figure]:
     # One node costs what starting costs, which would flatter the ratios.
-    base_cpu, base_memory = _typical_first_pass(1)
-    small_cpu, small_memory = _typical_first_pass(NODES // 10)
-    cpu, memory = _first_pass(NODES)
+    base_cpu, base_memory = _typical_first_reconcile(1)
+    small_cpu, small_memory = _typical_first_reconcile(NODES // 10)
+    cpu, memory = _first_reconcile(NODES)
     size = f"{NODES:,} nodes, {NODES * PODS_PER_NODE:,} pods of 8 KB"
     return [
         Figure("Node resources, first pass: CPU", cpu, "s", 60, size),
@@ -58,12 +58,12 @@ def _cluster_figures() -> list[Figure]:
     ]
 
 
-def _typical_first_pass(nodes: int) -> tuple[float, float]:
-    cpu, memory = zip(*(_first_pass(nodes) for _ in range(SMALL_RUNS)), strict=True)
+def _typical_first_reconcile(nodes: int) -> tuple[float, float]:
+    cpu, memory = zip(*(_first_reconcile(nodes) for _ in range(SMALL_RUNS)), strict=True)
     return statistics.median(cpu), statistics.median(memory)
 
 
-def _first_pass(nodes: int) -> tuple[float, float]:
+def _first_reconcile(nodes: int) -> tuple[float, float]:
     with _serving(nodes, PODS_PER_NODE, {"scope": "cluster", "source": "nodeMetric"}) as agent:
         return cpu_seconds(agent.pid), peak_resident_mib(agent.pid)
 

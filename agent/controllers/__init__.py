@@ -1,1 +1,1 @@
-"""Loops that bring the world in line with what is wanted."""
+"""Loops that bring the node and the cluster in line with what is wanted."""

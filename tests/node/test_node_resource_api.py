@@ -145,7 +145,7 @@ async def test_every_calculate_vector_passes_end_to_end(api, controller, tmp_pat
             created = set_up_case(api, case)
             shared = case["featureGates"].get("EnableSyncGPUSharedResource", False)
             settings = NodeResourceSettings(scope="cluster", source="nodeMetric", gpu_shared=shared)
-            await first_pass(NodeResource(settings, cluster, paths_under(tmp_path), Metrics()))
+            await first_reconcile(NodeResource(settings, cluster, paths_under(tmp_path), Metrics()))
             expected, labels = (
                 case["expected"],
                 api.get("Node", "test-node")["metadata"].get("labels", {}),
@@ -174,7 +174,7 @@ def set_up_case(api, case):
     return objects
 
 
-async def first_pass(controller):
+async def first_reconcile(controller):
     running = asyncio.create_task(controller.run())
     try:
         await eventually(lambda: controller.report().details.get("nodes"), timeout=30)

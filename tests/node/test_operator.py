@@ -70,7 +70,7 @@ def work(api):
     ]
 
 
-def wait_for_passes(agent, count):
+def wait_for_reconciles(agent, count):
     def done():
         return (agent.metric("device_agent_workqueue_work_seconds_count") or 0) >= count
 
@@ -120,7 +120,7 @@ def test_samples_give_their_daemon_sets_and_then_cause_no_write(api, make_agent,
     assert agent.stop() == 0
     settled = work(api)
     agent.start()
-    wait_for_passes(agent, len(KINDS))
+    wait_for_reconciles(agent, len(KINDS))
     assert work(api) == settled
     assert not [event for event in api.requests(USER) if event["responseStatus"]["code"] == 403]
 
@@ -170,7 +170,7 @@ def test_any_sequence_of_edits_ends_like_a_fresh_create(api, make_agent):
 
     agent.stop()
     settled = work(api)
-    wait_for_passes(agent.start(), len(KINDS))
+    wait_for_reconciles(agent.start(), len(KINDS))
     assert work(api) == settled
 
 
@@ -310,7 +310,7 @@ async def test_admission_policy_that_edits_daemon_sets_is_not_fought(api, make_a
             await asyncio.to_thread(wait_until, lambda: "'X'" in str(as_stored(api, fresh("gpu"))))
             api.create(custom_resource("gpu"))
             await eventually(lambda: status(api, "gpu"), timeout=30)
-            await asyncio.to_thread(wait_for_passes, agent, 2)
+            await asyncio.to_thread(wait_for_reconciles, agent, 2)
     assert [event["verb"] for event in api.writes(USER, resource="daemonsets")] == ["create"]
     assert pod_of(child(api, "gpu"))["containers"][0]["env"][-1]["name"] == "X"
 

@@ -26,6 +26,7 @@ from agent.cluster.errors import (
 from agent.cluster.kinds import Kind
 from agent.cluster.records import Meta, Record
 from agent.cluster.runtime.cache import BATCH, Cache, State
+from agent.notice import Notice
 
 log = structlog.get_logger()
 
@@ -82,8 +83,7 @@ class Informer(Cache[R]):
         self.source = source
         self.contact_at = time.monotonic()
         """When the server last told us anything; before that, when we began."""
-        self.unreadable: dict[str, str] = {}
-        """Why each object that does not fit the record type could not be read, by key."""
+        self._unreadable: dict[str, Notice] = {}
         self._client = client
         self._decode = msgspec.json.Decoder(source.record).decode
         selectors = {"labelSelector": source.labels, "fieldSelector": source.fields}
@@ -91,6 +91,11 @@ class Informer(Cache[R]):
         self._version: str | None = None  # None: the next step is a list.
         self._list_wanted_after = float("-inf")
         self._reading: asyncio.Timeout | None = None
+
+    @property
+    def unreadable(self) -> dict[str, str]:
+        """Why each object that does not fit the record type could not be read, by key."""
+        return {key: notice.text for key, notice in self._unreadable.items()}
 
     def request_list(self, after: float) -> None:
         """See to it that `listed_at` comes to exceed `after`, a past `time.monotonic()`."""
@@ -135,11 +140,11 @@ class Informer(Cache[R]):
                 key = meta.key
                 if record is not None:
                     records[key], uids[key] = record, meta.uid
-                if key in self.unreadable:
+                if key in self._unreadable:
                     listed_unreadable.add(key)
                 if count % BATCH == 0:
                     await asyncio.sleep(0)
-        self.unreadable = {key: self.unreadable[key] for key in listed_unreadable}
+        self._unreadable = {key: self._unreadable[key] for key in listed_unreadable}
         await self._replace(records, uids)
         self._version, self.listed_at = version, began
         self._in_contact()
@@ -153,13 +158,13 @@ class Informer(Cache[R]):
             record: Any = self.source.transform(decoded) if self.source.transform else decoded
         except Exception as error:
             meta = _decode_identity(raw).metadata
-            if self.unreadable.get(meta.key) != str(error):
-                resource = self.source.kind.resource
-                log.warning("unreadable object", resource=resource, key=meta.key, error=str(error))
-            self.unreadable[meta.key] = str(error)
+            notice = self._unreadable.setdefault(
+                meta.key, Notice("unreadable object", field="error", key=meta.key)
+            )
+            notice.set(str(error), resource=self.source.kind.resource)
             return meta, self._records[meta.key] if self._uids.get(meta.key) == meta.uid else None
         key = meta.key
-        self.unreadable.pop(key, None)
+        self._unreadable.pop(key, None)
         # Keeping the equal old record spares a second copy of everything during a relist.
         old = self._records.get(key)
         return meta, old if old == record else record
@@ -206,7 +211,7 @@ class Informer(Cache[R]):
         else:
             meta, record = self._read(event.object)
             if event.type == "DELETED":
-                self.unreadable.pop(meta.key, None)
+                self._unreadable.pop(meta.key, None)
             if event.type == "DELETED" or record is None:
                 self._remove(meta.key)
             else:
@@ -228,7 +233,7 @@ class Informer(Cache[R]):
         # A 404 for pods comes from a proxy or a wrong address, and says nothing about the pods.
         if isinstance(error, NotFoundError) and self.source.kind.may_be_custom:
             await self._replace({}, {})
-            self.unreadable, self.contact_at = {}, time.monotonic()
+            self._unreadable, self.contact_at = {}, time.monotonic()
             state, problem = State.ABSENT, f"the CRD {resource} is not installed"
         elif isinstance(error, ForbiddenError):
             state = State.FORBIDDEN

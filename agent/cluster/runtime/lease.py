@@ -23,6 +23,7 @@ from agent.cluster.client import Client, connect
 from agent.cluster.connection import Connection
 from agent.cluster.errors import ApiError, ConflictError, NotFoundError
 from agent.cluster.kinds import LEASES, Json
+from agent.notice import Notice
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -53,6 +54,7 @@ class Election:
         self._kubeconfig = kubeconfig
         self._shared = shared
         self._namespace, self._name = namespace, name
+        self._failure = Notice("lease attempt failed", field="error", lease=name)
         self._lease: Json = {}
         self._changed_at = 0.0
         self._gauge = metrics.gauge(
@@ -126,15 +128,14 @@ class Election:
             pass  # Another candidate was faster.
         except (ApiError, TimeoutError) as error:
             problem = str(error) or f"no answer about Lease {self._namespace}/{self._name}"
-            if problem != self.problem:
-                log.warning("lease attempt failed", lease=self._name, error=problem)
+        self._failure.set(problem)
         self.problem = problem
         return held
 
     async def _acquire(self, client: Client) -> bool:
         if self.leading:
             with suppress(ConflictError, NotFoundError):
-                self._observe(await client.update(LEASES, self._claimed()))
+                self._observe(await client.update(LEASES, self._our_lease()))
                 return True
         try:
             self._observe(await client.get(LEASES, self._name, namespace=self._namespace))
@@ -143,11 +144,11 @@ class Election:
             if self._held_by_another():
                 return False
             self._lease = {"metadata": {"name": self._name, "namespace": self._namespace}}
-            self._observe(await client.create(LEASES, self._claimed(), namespace=self._namespace))
+            self._observe(await client.create(LEASES, self._our_lease(), namespace=self._namespace))
             return True
         if self._held_by_another():
             return False
-        self._observe(await client.update(LEASES, self._claimed()))
+        self._observe(await client.update(LEASES, self._our_lease()))
         return True
 
     def _held_by_another(self) -> bool:
@@ -160,7 +161,7 @@ class Election:
             self._changed_at = time.monotonic()
         self._lease = lease
 
-    def _claimed(self) -> Json:
+    def _our_lease(self) -> Json:
         now = _timestamp()
         spec = self._spec | {
             "holderIdentity": self.identity,

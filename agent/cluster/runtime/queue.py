@@ -1,8 +1,8 @@
 """A queue of keys to reconcile.
 
 A waiting key appears once. No two workers hold one key, and a key added while it is held runs once
-more afterwards. A pass that fails or overruns its deadline is retried with a growing delay. Keys
-may be added before `run`. A queue runs once: afterwards it ignores them.
+more afterwards. A reconcile that fails or overruns its deadline is retried with a growing delay.
+Keys may be added before `run`. A queue runs once: afterwards it ignores them.
 """
 
 import asyncio
@@ -10,19 +10,16 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 
-import structlog
-
 from agent.aio.rate_limit import TokenBucket
 from agent.cluster.errors import ApiError, ConflictError
+from agent.notice import Notice
 from agent.telemetry.metrics import Metrics
-
-log = structlog.get_logger()
 
 # client-go goes up to 1000 s, which leaves a repaired cluster waiting for a quarter of an hour.
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.005, 60.0
 RETRIES_PER_SECOND, RETRY_BURST = 10, 100
 # Room for a few requests that each use most of their own deadline.
-PASS_SECONDS = 120.0
+RECONCILE_SECONDS = 120.0
 
 # Reconciles one key. Returns the seconds after which to do it again, or None.
 Reconcile = Callable[[str], Awaitable[float | None]]
@@ -30,9 +27,8 @@ Reconcile = Callable[[str], Awaitable[float | None]]
 
 class WorkQueue:
     def __init__(self, name: str, metrics: Metrics) -> None:
-        self.errors: dict[str, str] = {}
-        """Why the last pass failed, for each key that awaits a retry."""
         self._name = name
+        self._failures: dict[str, Notice] = {}
         self._ready: asyncio.Queue[str] = asyncio.Queue()
         self._waiting_since: dict[str, float] = {}
         self._held_since: dict[str, float] = {}
@@ -55,6 +51,11 @@ class WorkQueue:
         self._retries = metrics.counter(
             "workqueue_retries_total", "Passes that failed and were queued again.", label
         ).labels(name)
+
+    @property
+    def errors(self) -> dict[str, str]:
+        """Why the last reconcile failed, for each key that awaits a retry."""
+        return {key: failure.text for key, failure in self._failures.items()}
 
     @property
     def idle(self) -> bool:
@@ -103,25 +104,25 @@ class WorkQueue:
             began = self._held_since[key] = time.monotonic()
             self._waits.observe(began - self._waiting_since.pop(key))
             try:
-                await self._run_pass(reconcile, key)
+                await self._reconcile_once(reconcile, key)
             finally:
                 del self._held_since[key]
                 if key in self._waiting_since:
                     self._ready.put_nowait(key)
             self._durations.observe(time.monotonic() - began)
-            # Passes that find nothing to write never wait, and there may be thousands of them.
+            # A reconcile that finds nothing to write never waits, and thousands may be due.
             await asyncio.sleep(0)
 
-    async def _run_pass(self, reconcile: Reconcile, key: str) -> None:
+    async def _reconcile_once(self, reconcile: Reconcile, key: str) -> None:
         try:
-            async with asyncio.timeout(PASS_SECONDS):
+            async with asyncio.timeout(RECONCILE_SECONDS):
                 again = await reconcile(key)
         except Exception as error:
             self._note(key, error)
             self._retry(key)
             return
         self._retry_delays.pop(key, None)
-        self.errors.pop(key, None)
+        self._failures.pop(key, None)
         if again is not None:
             self.add_after(key, again)
 
@@ -129,12 +130,10 @@ class WorkQueue:
         if isinstance(error, ConflictError):  # Routine: the cache was behind.
             return
         expected = isinstance(error, ApiError)
-        problem = str(error) if expected else repr(error)
-        if self.errors.get(key) != problem:
-            log.warning(
-                "reconcile failed", queue=self._name, key=key, error=problem, exc_info=not expected
-            )
-        self.errors[key] = problem
+        failure = self._failures.setdefault(
+            key, Notice("reconcile failed", field="error", queue=self._name, key=key)
+        )
+        failure.set(str(error) if expected else repr(error), exc_info=not expected)
 
     def _retry(self, key: str) -> None:
         delay = self._retry_delays.get(key, FIRST_RETRY_SECONDS)

@@ -14,16 +14,14 @@ from contextlib import suppress
 from typing import Generic, Literal, TypeVar
 
 import msgspec
-import structlog
 
 from agent.aio.rate_limit import TokenBucket
 from agent.cluster.client import FIELD_MANAGER, Client
 from agent.cluster.errors import ApiError, ConflictError, NotFoundError, UnavailableError
 from agent.cluster.kinds import EVENTS, Json, Kind
 from agent.cluster.records import Meta, Record, timestamp
+from agent.notice import Notice
 from agent.telemetry.metrics import Metrics
-
-log = structlog.get_logger()
 
 V = TypeVar("V")
 
@@ -88,7 +86,7 @@ class Recorder:
         self._similar: _Table[_Similar] = _Table()
         self._series: _Table[_Series] = _Table()
         self._budgets: _Table[TokenBucket] = _Table()
-        self._last_error = ""
+        self._failure = Notice("event not written", field="error")
         self._outcomes = metrics.counter(
             "events_total", "Kubernetes Events: written, throttled, dropped or failed.", ["outcome"]
         )
@@ -145,15 +143,13 @@ class Recorder:
             try:
                 await self._write(series, event, host)
             except ApiError as error:
-                if str(error) != self._last_error:
-                    log.warning("event not written", reason=event.reason, error=str(error))
-                self._last_error = str(error)
+                self._failure.set(str(error), reason=event.reason)
                 if not isinstance(error, UnavailableError):
                     break
                 # The first wait is random, so that all nodes do not return at the same moment.
                 await asyncio.sleep(RETRY_SECONDS * (1 if attempt else random.random()))
             else:
-                self._last_error = ""
+                self._failure.clear()
                 return "written"
         return "failed"
 

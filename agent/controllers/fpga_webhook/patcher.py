@@ -31,19 +31,19 @@ def patch_pod(pod: Pod, catalogue: Catalogue) -> list[Json]:
     patch: list[Json] = []
     for pointer, container in containers:
         try:
-            fpga_requests = read_requests(container, catalogue)
+            requests = read_requests(container, catalogue)
         except RefusalError as error:
             raise RefusalError(error.reason, f"container {container.name!r}: {error}") from None
-        patch += _rename_resources(pointer, fpga_requests)
-        patch += _set_variables(pointer, container, _wanted_variables(container, fpga_requests))
+        patch += _rename_resources(pointer, requests)
+        patch += _set_variables(pointer, container, _wanted_variables(container, requests))
     return patch
 
 
-def _rename_resources(pointer: str, fpga_requests: Sequence[FpgaRequest]) -> Iterator[Json]:
-    before = {wanted.name: wanted.count for wanted in fpga_requests}
+def _rename_resources(pointer: str, requests: Sequence[FpgaRequest]) -> Iterator[Json]:
+    before = {request.name: request.count for request in requests}
     after: Counter[str] = Counter()
-    for wanted in fpga_requests:
-        after[wanted.resource] += wanted.count
+    for request in requests:
+        after[request.resource] += request.count
     for side in ("limits", "requests"):
         parent = f"{pointer}/resources/{side}"
         for name in before:
@@ -55,13 +55,13 @@ def _rename_resources(pointer: str, fpga_requests: Sequence[FpgaRequest]) -> Ite
 
 
 def _wanted_variables(
-    container: Container, fpga_requests: Sequence[FpgaRequest]
+    container: Container, requests: Sequence[FpgaRequest]
 ) -> dict[str, str | None]:
     checked = {
-        wanted.name for wanted in fpga_requests if wanted.mode == "region" and not wanted.added
+        request.name for request in requests if request.mode == "region" and not request.added
     }
     pairs = [p for p in written_pairs(container) if region_resource(p.interface_id) in checked]
-    pairs += [wanted.added for wanted in fpga_requests if wanted.added for _ in range(wanted.count)]
+    pairs += [request.added for request in requests if request.added for _ in range(request.count)]
     wanted: dict[str, str | None] = {}
     for number, pair in enumerate(pairs, 1):
         wanted[f"{REGION_VARIABLE}_{number}"] = pair.interface_id

@@ -61,20 +61,20 @@ class FpgaRequest(Struct, frozen=True):
 
 
 def read_requests(container: Container, catalogue: Catalogue) -> list[FpgaRequest]:
-    """Return the claims in the order of their names, or raise `RefusalError`."""
+    """Return the requests in the order of their names, or raise `RefusalError`."""
     counts = {name: _count(name, container) for name in container.fpga_names}
     written = written_pairs(container)
-    fpga_requests = [_request(name, count, written, catalogue) for name, count in counts.items()]
-    if len({wanted.mode for wanted in fpga_requests if wanted.mode}) > 1:
+    requests = [_request(name, count, written, catalogue) for name, count in counts.items()]
+    if len({request.mode for request in requests if request.mode}) > 1:
         modes = ", ".join(
-            f"{wanted.name} is {wanted.mode}" for wanted in fpga_requests if wanted.mode
+            f"{request.name} is {request.mode}" for request in requests if request.mode
         )
         raise RefusalError(
             "mixed_modes", f"a node has one mode, but {modes}; use names of one mode"
         )
-    if sum(wanted.count for wanted in fpga_requests if wanted.mode == "region") > MAX_PAIRS:
+    if sum(request.count for request in requests if request.mode == "region") > MAX_PAIRS:
         raise RefusalError("bad_quantity", f"ask for at most {MAX_PAIRS} programmed cards")
-    return fpga_requests
+    return requests
 
 
 def written_pairs(container: Container) -> list[Pair]:
@@ -111,12 +111,12 @@ def _request(name: str, count: int, written: Sequence[Pair], catalogue: Catalogu
     pairs = [pair for pair in written if REGION_PREFIX + pair.interface_id == name]
     if mapping := catalogue.mapping(name):
         if problem := catalogue.problem(name):
-            raise RefusalError("bad_mapping", f"{problem}. {_offers(catalogue)}")
+            raise RefusalError("bad_mapping", f"{problem}. {_describe_names(catalogue)}")
         # A mapping may be named for its own resource. With pairs, that name is our own output.
         if mapping.resource != name or not pairs:
             return _mapped_request(name, count, mapping)
     if not catalogue.is_real(name):
-        raise RefusalError("unknown_resource", f"{name} is unknown. {_offers(catalogue)}")
+        raise RefusalError("unknown_resource", f"{name} is unknown. {_describe_names(catalogue)}")
     if not name.startswith(REGION_PREFIX):
         return FpgaRequest(name, count, name, "af")
     return FpgaRequest(name, count, name, _region_mode(name, count, pairs, catalogue))
@@ -131,7 +131,7 @@ def _region_mode(name: str, count: int, pairs: Sequence[Pair], catalogue: Catalo
     """A real region name may do no more than some mapped name of the namespace could."""
 
     def forbidden(why: str) -> RefusalError:
-        text = f"{name} {why}; ask for a mapped name instead. {_offers(catalogue)}"
+        text = f"{name} {why}; ask for a mapped name instead. {_describe_names(catalogue)}"
         return RefusalError("forbidden_programming", text)
 
     if not pairs and not count:
@@ -155,7 +155,7 @@ def _region_mode(name: str, count: int, pairs: Sequence[Pair], catalogue: Catalo
     return "region"
 
 
-def _offers(catalogue: Catalogue) -> str:
+def _describe_names(catalogue: Catalogue) -> str:
     offered = catalogue.offered
     if not offered:
         return (

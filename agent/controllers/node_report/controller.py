@@ -112,11 +112,11 @@ class NodeReport:
     async def _write(self, node: Node | None) -> None:
         if node is None or not (patch := self._patch(node)):
             return
-        answer = await self._cluster.client.patch(
+        stored = await self._cluster.client.patch(
             NODES, node.metadata.name, patch, subresource="status", style=Patch.STRATEGIC
         )
         if self._node is node:
-            self._node = msgspec.convert(answer, Node)
+            self._node = msgspec.convert(stored, Node)
         await asyncio.sleep(WRITE_GAP_SECONDS)
 
     def _patch(self, node: Node) -> Json:
@@ -142,7 +142,11 @@ class NodeReport:
         }
         # A starting kubelet fails the pods whose selector no longer matches. So a label goes only
         # when we saw its plugin drop it, and not while that plugin's devices are held.
-        held = {o.plugin for o in device_lists.values() if any(s.allocations for s in o.states)}
+        held = {
+            device_list.plugin
+            for device_list in device_lists.values()
+            if any(state.allocations for state in device_list.states)
+        }
         given_up = [
             k for k, plugin in self._plugin_by_label.items() if plugin not in unsettled | held
         ]

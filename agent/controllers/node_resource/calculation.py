@@ -1,4 +1,4 @@
-"""One pass over one node: run the plugins, then keep the floor. Pure.
+"""The calculation for one node: run the plugins, then keep the floor. Pure.
 
 A plugin that lacks an input or fails leaves what it owns as it is, and the others go on.
 

@@ -1,4 +1,4 @@
-"""The last pass over a node, as lines for a person, as data and as metrics. Pure."""
+"""A node's last reconcile result, as lines for a person, as data and as metrics. Pure."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
@@ -28,7 +28,7 @@ class ReconcileResult(Struct, frozen=True, kw_only=True):
     error: str = ""
     """Why the write that was due failed."""
     last_write: str = ""
-    """When and why an earlier pass wrote."""
+    """When and why an earlier reconcile wrote."""
 
     @property
     def verdict(self) -> str:

@@ -151,7 +151,7 @@ class InputCache:
         )
 
     def wrote(self, before: NodeFacts, after: NodeFacts) -> None:
-        """The watch lags our own write; a pass in between must not make it again."""
+        """The watch lags our own write; a reconcile in between must not make it again."""
         if self.nodes.get(before.name) is before:
             self.nodes[before.name] = after
 

@@ -1,6 +1,6 @@
 """The API objects that we read, each boiled down to the facts that the calculation uses.
 
-Facts leave out what changes for no reason of ours, such as a heartbeat, so it starts no pass.
+Facts leave out what does not concern us, such as a heartbeat, so that it starts no reconcile.
 """
 
 import sys

@@ -1,4 +1,4 @@
-"""Runs a pass over each node whose inputs changed or whose timer is due, and writes the result."""
+"""Reconciles each node whose inputs changed or whose timer is due, and writes the result."""
 
 import asyncio
 import time
@@ -23,6 +23,7 @@ from agent.controllers.node_resource.names import enabled_plugins
 from agent.controllers.node_resource.objects import NoUsage, Usage, node_facts
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.node_resource.writing import decide, patch_for
+from agent.notice import Notice
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -62,6 +63,7 @@ class Publisher:
         self._cluster, self._measured = cluster, measured
         self._plugins = enabled_plugins(settings.plugins)
         self._written: dict[str, _StatusWrite] = {}
+        self._problems: dict[str, Notice] = {}
         self._writes = metrics.counter(
             "node_resource_writes_total",
             "Writes to a Node, of its status or of its metadata alone.",
@@ -82,12 +84,13 @@ class Publisher:
         node = self.input_cache.nodes.get(name)
         if node is None:
             self.results.pop(name, None)
+            self._problems.pop(name, None)
             self._forget_write(name)
             return None
         usage = self._measured() if self._measured else self.input_cache.usage(name)
         inputs = self.input_cache.inputs(node, usage, time.time())
         if inputs is None:
-            return None  # The world calls again when the obstacle has gone.
+            return None  # The input cache queues the node again when the obstacle has gone.
         calculation = calculate(inputs, self._plugins)
         self._count(calculation)
         decision = decide(
@@ -102,7 +105,7 @@ class Publisher:
             decision=decision,
             last_write=_last_write(earlier),
         )
-        _log_news(earlier, this)
+        self._log_news(earlier, this)
         try:
             self.results[name] = await self._write(this) if decision.due else this
         except NotFoundError:
@@ -110,7 +113,7 @@ class Publisher:
         except ApiError as error:
             self.results[name] = replace(this, error=str(error))
             raise
-        return self._next_pass(inputs, calculation)
+        return self._seconds_to_next_reconcile(inputs, calculation)
 
     async def _write(self, this: ReconcileResult) -> ReconcileResult:
         node, offer, status = this.node, this.calculation.offer, this.decision.status
@@ -144,7 +147,7 @@ class Publisher:
     def _forget_write(self, name: str) -> None:
         self._written.pop(name, None)
 
-    def _next_pass(self, inputs: Inputs, calculation: Calculation) -> float:
+    def _seconds_to_next_reconcile(self, inputs: Inputs, calculation: Calculation) -> float:
         """When the status is next due, or the usage grows too old, whichever is first."""
         period = inputs.strategy.update_time_threshold_seconds
         waits = [period - (self._since_write(inputs, calculation) or 0)]
@@ -153,6 +156,16 @@ class Publisher:
             if expiry >= inputs.now:
                 waits.append(expiry - time.time())
         return max(0, min(waits)) + TIMER_SLACK_SECONDS
+
+    def _log_news(self, earlier: ReconcileResult | None, this: ReconcileResult) -> None:
+        name = this.node.name
+        if warnings := this.warnings:
+            notice = self._problems.setdefault(name, Notice("node resource problem", node=name))
+            notice.set(*warnings)
+        else:
+            self._problems.pop(name, None)
+        if this.degraded and not (earlier and earlier.degraded):
+            log.warning("batch and mid withdrawn", node=name, reason=this.degraded)
 
     def _count(self, calculation: Calculation) -> None:
         outcomes = dict.fromkeys(calculation.skipped, "skipped")
@@ -167,11 +180,3 @@ def _last_write(earlier: ReconcileResult | None) -> str:
     if earlier.decision.due and not earlier.error:
         return f"{timestamp(earlier.at)}: {earlier.verdict}"
     return earlier.last_write
-
-
-def _log_news(earlier: ReconcileResult | None, this: ReconcileResult) -> None:
-    for warning in this.warnings:
-        if earlier is None or warning not in earlier.warnings:
-            log.warning("node resource problem", node=this.node.name, reason=warning)
-    if this.degraded and not (earlier and earlier.degraded):
-        log.warning("batch and mid withdrawn", node=this.node.name, reason=this.degraded)

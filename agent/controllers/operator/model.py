@@ -1,4 +1,4 @@
-"""The terms in which a kind of device plugin is described.
+"""The types that describe a kind of device plugin.
 
 A kind is the type of its spec, a few constants, and pure functions from a spec to what is special
 about its pod. Its CRD, defaults, validation and DaemonSet all follow from that.

@@ -1,6 +1,6 @@
 """Carry out the plan for each object of one kind. Nothing here knows any particular kind.
 
-A pass works from the caches alone, so a settled object costs no request. Each write names the
+A reconcile works from the caches alone, so a settled object costs no request. Each write names the
 resourceVersion that it was planned from, which makes a plan from a lagging cache fail harmlessly.
 """
 
@@ -26,7 +26,7 @@ from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
 
-# A pass that finds a cache out of sync costs nothing, so it may simply look again.
+# A reconcile that finds a cache out of sync costs nothing, so it may simply look again.
 OUT_OF_SYNC_SECONDS = 1.0
 
 
@@ -105,7 +105,7 @@ class Reconciler:
         wish = sources.objects.records.get(name)
         daemon_sets = list(sources.daemon_sets.records.values())
         if plan.leftovers(self.kind, name, wish.metadata.uid if wish else None, daemon_sets):
-            await self._delete_leftovers(name, daemon_sets)  # Their going starts the next pass.
+            await self._delete_leftovers(name, daemon_sets)  # That queues the object again.
         elif wish and not wish.metadata.deletion_timestamp:  # Else it is the garbage collector's.
             await self._carry_out(wish, plan.plan(self.kind, wish, daemon_sets, self._settings))
         return None

@@ -1,4 +1,4 @@
-"""CPUNormalization and ResourceAmplification: ratios that Koordinator's other parts act on."""
+"""CPUNormalization and ResourceAmplification: ratios that Koordinator's other components act on."""
 
 import json
 import math

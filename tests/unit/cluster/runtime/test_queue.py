@@ -10,8 +10,8 @@ from tests.support.wait import eventually
 from tests.unit.cluster.server import running
 
 
-class Passes:
-    """A reconciler whose passes end when, and as, the test says."""
+class Reconciler:
+    """A reconciler whose calls end when, and as, the test says."""
 
     def __init__(self):
         self.keys = []
@@ -35,13 +35,15 @@ def queue(metrics):
 
 
 @pytest.fixture
-async def passes(queue):
-    passes = Passes()
-    async with running(queue.run(passes, workers=2)):
-        yield passes
+async def reconciler(queue):
+    reconciler = Reconciler()
+    async with running(queue.run(reconciler, workers=2)):
+        yield reconciler
 
 
-async def test_key_added_while_held_runs_once_more_and_never_in_parallel(queue, passes, metrics):
+async def test_key_added_while_held_runs_once_more_and_never_in_parallel(
+    queue, reconciler, metrics
+):
     def gauge(name):
         return metrics.registry.get_sample_value(
             f"device_agent_workqueue_{name}", {"queue": "test"}
@@ -49,62 +51,62 @@ async def test_key_added_while_held_runs_once_more_and_never_in_parallel(queue, 
 
     queue.add("a")
     queue.add("a")
-    await eventually(lambda: passes.keys)
+    await eventually(lambda: reconciler.keys)
     for key in "aab":
         queue.add(key)
-    await eventually(lambda: passes.keys == ["a", "b"])
+    await eventually(lambda: reconciler.keys == ["a", "b"])
     assert gauge("depth") == 1
     assert gauge("longest_running_seconds") > 0
-    passes.end(None, None, None)
+    reconciler.end(None, None, None)
     await eventually(lambda: queue.idle)
-    assert passes.keys == ["a", "b", "a"]
+    assert reconciler.keys == ["a", "b", "a"]
 
 
-async def test_failure_is_shown_and_retried_until_it_succeeds(queue, passes):
+async def test_failure_is_shown_and_retried_until_it_succeeds(queue, reconciler):
     queue.add("a")
-    passes.end(ValueError("bad"))
-    await eventually(lambda: len(passes.keys) == 2)
+    reconciler.end(ValueError("bad"))
+    await eventually(lambda: len(reconciler.keys) == 2)
     assert queue.errors == {"a": "ValueError('bad')"}
-    passes.end(None)
+    reconciler.end(None)
     await eventually(lambda: queue.idle and not queue.errors)
 
 
-async def test_conflict_is_retried_quietly(queue, passes):
+async def test_conflict_is_retried_quietly(queue, reconciler):
     queue.add("a")
-    passes.end(ConflictError("moved"))
-    await eventually(lambda: len(passes.keys) == 2)
+    reconciler.end(ConflictError("moved"))
+    await eventually(lambda: len(reconciler.keys) == 2)
     assert not queue.errors
 
 
-async def test_retry_delay_doubles_until_a_success(queue, passes, monkeypatch):
+async def test_retry_delay_doubles_until_a_success(queue, reconciler, monkeypatch):
     delays = []
     monkeypatch.setattr("random.uniform", min)
     monkeypatch.setattr(
         queue, "add_after", lambda key, delay: (delays.append(delay), queue.add(key))
     )
     queue.add("a")
-    passes.end(OSError(), OSError(), OSError(), 7, OSError())
+    reconciler.end(OSError(), OSError(), OSError(), 7, OSError())
     await eventually(lambda: delays == [0.005, 0.01, 0.02, 7, 0.005])
 
 
-async def test_stuck_pass_is_cut_off(queue, passes, monkeypatch):
-    monkeypatch.setattr(queue_module, "PASS_SECONDS", 0.01)
+async def test_stuck_reconcile_is_cut_off(queue, reconciler, monkeypatch):
+    monkeypatch.setattr(queue_module, "RECONCILE_SECONDS", 0.01)
     queue.add("a")
-    await eventually(lambda: len(passes.keys) > 1)
+    await eventually(lambda: len(reconciler.keys) > 1)
 
 
 @pytest.mark.parametrize("delays", [(0.01, 100), (100, 0.01)])
-async def test_earlier_delayed_add_wins(queue, passes, delays):
+async def test_earlier_delayed_add_wins(queue, reconciler, delays):
     for delay in delays:
         queue.add_after("a", delay)
-    await eventually(lambda: passes.keys == ["a"])
+    await eventually(lambda: reconciler.keys == ["a"])
 
 
 async def test_ended_queue_holds_no_key_and_takes_none(queue):
-    passes = Passes()
-    async with running(queue.run(passes)):
+    reconciler = Reconciler()
+    async with running(queue.run(reconciler)):
         queue.add("a")
-        await eventually(lambda: passes.keys)
+        await eventually(lambda: reconciler.keys)
     queue.add("b")
     assert queue.idle
 

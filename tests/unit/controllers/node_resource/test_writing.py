@@ -18,11 +18,11 @@ from tests.support.node_resource import (
 )
 
 
-def one_pass(stored, *, system="0", claimed=0, age=0):
+def reconciled(stored, *, system="0", requested=0, age=0):
     """Batch-cpu is calculated as 60,000 less the system."""
     given = inputs(
         node(published={BATCH_CPU: stored, BATCH_MEMORY: "65G"}),
-        [pod("job", {BATCH_CPU: str(claimed)})],
+        [pod("job", {BATCH_CPU: str(requested)})],
         node_metric(at=NOW, system=system),
     )
     calculation = calculate(given, [names.BATCH])
@@ -38,16 +38,18 @@ def one_pass(stored, *, system="0", claimed=0, age=0):
 @pytest.mark.parametrize(
     ("last", "verdict"),
     [
-        pytest.param(one_pass("60k"), "not written", id="canonical-form-is-no-change"),
-        pytest.param(one_pass("60k", age=None), "has not written", id="first-pass"),
-        pytest.param(one_pass("60k", age=300), "not written", id="timer-not-exceeded"),
-        pytest.param(one_pass("60k", age=301), "over 300 s old", id="timer"),
-        pytest.param(one_pass("60k", system="6"), "not written", id="exactly-the-threshold"),
-        pytest.param(one_pass("60k", system="6001m"), "from 60000 to 53999", id="fall"),
-        pytest.param(one_pass("54k"), "from 54000 to 60000", id="rise"),
-        pytest.param(one_pass("59k", claimed=59_001), "live pods", id="stored-below-the-floor"),
-        pytest.param(one_pass(1000, system="60", claimed=999), "live pods", id="floor-goes-down"),
-        pytest.param(one_pass(999, system="60", claimed=999), "not written", id="at-the-floor"),
+        pytest.param(reconciled("60k"), "not written", id="canonical-form-is-no-change"),
+        pytest.param(reconciled("60k", age=None), "has not written", id="first-reconcile"),
+        pytest.param(reconciled("60k", age=300), "not written", id="timer-not-exceeded"),
+        pytest.param(reconciled("60k", age=301), "over 300 s old", id="timer"),
+        pytest.param(reconciled("60k", system="6"), "not written", id="exactly-the-threshold"),
+        pytest.param(reconciled("60k", system="6001m"), "from 60000 to 53999", id="fall"),
+        pytest.param(reconciled("54k"), "from 54000 to 60000", id="rise"),
+        pytest.param(reconciled("59k", requested=59_001), "live pods", id="stored-below-the-floor"),
+        pytest.param(
+            reconciled(1000, system="60", requested=999), "live pods", id="floor-goes-down"
+        ),
+        pytest.param(reconciled(999, system="60", requested=999), "not written", id="at-the-floor"),
     ],
 )
 def test_when_the_status_is_written(last, verdict):
@@ -95,7 +97,7 @@ def test_a_patch_names_only_our_keys_and_this_very_node():
 
 
 def test_zero_on_a_half_idle_node_is_explained_by_a_sum_that_checks():
-    last = one_pass("60k", system="62", claimed=500)
+    last = reconciled("60k", system="62", requested=500)
     text = "\n".join(explanation.lines(last)).partition(f"  {BATCH_MEMORY}")[0]
     rows = re.findall(r"^ +([-+=]) +([0-9,]+)  (\w+)", text, re.MULTILINE)
     shown = {name: int(sign.strip("=") + digits.replace(",", "")) for sign, digits, name in rows}
