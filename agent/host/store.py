@@ -1,12 +1,14 @@
 """The little that the agent keeps: one JSON file per fact, `{"version": 1, "data": ...}`.
 
-A damaged file is set aside with a warning. A file from a newer release is neither read nor
-replaced, so that going back a release loses nothing.
+A file of an older version is migrated as it is read, and changes on disk only at the next save.
+A file from a newer release is neither read nor replaced, so that going back a release loses
+nothing. A damaged file is set aside with a warning.
 """
 
 import contextlib
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import structlog
@@ -21,6 +23,9 @@ T = TypeVar("T")
 
 DEADLINE_SECONDS = 5.0
 
+Migration = Callable[[Any], Any]
+"""Turns the `data` of one version, as plain JSON values, into that of the next."""
+
 
 class StoreError(AgentError):
     """The value was not saved. What was stored before is intact."""
@@ -32,10 +37,19 @@ class _Envelope(msgspec.Struct):
 
 
 class Store(Generic[T]):
-    def __init__(self, path: Path, kind: type[T], *, version: int = 1) -> None:
+    def __init__(
+        self,
+        path: Path,
+        kind: type[T],
+        *,
+        version: int = 1,
+        migrations: Mapping[int, Migration] | None = None,
+    ) -> None:
+        """`migrations[n]` leads from version n to n + 1. Without one, the data stays as it is."""
         self.path = path
         self._kind = kind
         self._version = version
+        self._migrations = migrations or {}
         self._executor = SerialExecutor(f"store-{path.stem}")
         self._keep_because = ""
 
@@ -66,7 +80,7 @@ class Store(Generic[T]):
         try:
             envelope = msgspec.json.decode(self.path.read_bytes(), type=_Envelope)
             if envelope.version <= self._version:
-                return msgspec.json.decode(envelope.data, type=self._kind)
+                return msgspec.json.decode(self._migrated(envelope), type=self._kind)
             self._keep(f"a newer release wrote it (format {envelope.version}); upgrade, or move it")
         except (FileNotFoundError, NotADirectoryError):
             pass
@@ -76,6 +90,16 @@ class Store(Generic[T]):
             with contextlib.suppress(OSError):
                 self.path.replace(aside)
         return None
+
+    def _migrated(self, envelope: _Envelope) -> msgspec.Raw | bytes:
+        data: msgspec.Raw | bytes = envelope.data
+        for version, migrate in sorted(self._migrations.items()):
+            if envelope.version <= version < self._version:
+                try:
+                    data = msgspec.json.encode(migrate(msgspec.json.decode(data)))
+                except (LookupError, TypeError, AttributeError) as error:
+                    raise ValueError(f"not the data of version {version}: {error!r}") from error
+        return data
 
     def _keep(self, because: str) -> None:
         self._keep_because = because

@@ -37,6 +37,32 @@ async def test_a_newer_release_s_file_is_left_alone(tmp_path):
     assert path.read_text() == content
 
 
+def fourth_version(path):
+    """Version 1 was one string, 2 a list, 3 the same, and 4 counts each name."""
+    migrations = {3: lambda names: dict.fromkeys(names, 1), 1: lambda text: text.split(",")}
+    return Store(path, dict[str, int], version=4, migrations=migrations)
+
+
+@pytest.mark.parametrize(
+    ("version", "data"), [(1, "a,b"), (2, ["a", "b"]), (3, ["a", "b"]), (4, {"a": 1, "b": 1})]
+)
+async def test_an_older_file_is_migrated_and_rewritten_only_by_a_save(tmp_path, version, data):
+    path = tmp_path / "names.json"
+    path.write_text(content := json.dumps({"version": version, "data": data}))
+    store = fourth_version(path)
+    assert await store.load() == {"a": 1, "b": 1}
+    assert path.read_text() == content
+    await store.save({"c": 2})
+    assert json.loads(path.read_text()) == {"version": 4, "data": {"c": 2}}
+
+
+async def test_a_damaged_older_file_is_set_aside_as_it_was(tmp_path):
+    path = tmp_path / "names.json"
+    path.write_text(content := '{"version": 1, "data": 7}')
+    assert await fourth_version(path).load() is None
+    assert (tmp_path / "names.json.damaged").read_text() == content
+
+
 async def test_a_disk_that_refuses_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StoreError, match=r"cannot write .*file/names\.json"):
@@ -54,7 +80,7 @@ async def test_a_hung_call_blocks_neither_the_loop_nor_more_than_one_thread():
     await eventually(lambda: all(thread.name != "hung" for thread in threading.enumerate()))
 
 
-async def test_a_lane_works_again_after_the_system_had_no_thread_for_it(monkeypatch):
+async def test_a_serial_executor_works_again_after_the_system_had_no_thread_for_it(monkeypatch):
     def refuse(_thread):
         raise RuntimeError("can't start new thread")
 
