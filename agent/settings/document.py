@@ -3,7 +3,8 @@
 Nothing is constructed here, so no tag runs code and `no` or `010` mean nothing yet.
 """
 
-import codecs
+import io
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,22 +19,40 @@ MAX_DEPTH = 32
 MAX_VALUE_LENGTH = 4096  # the longest path; an alias repeats the work of reading its value
 
 # Editors and web pages put these where the author typed a plain space, or nothing.
-_LOOKALIKES = {0xA0: " ", 0x2007: " ", 0x202F: " ", 0x200B: None, 0xFEFF: None}
+_SPACES = "\t\xa0\u2007\u202f"
+_QUOTED_OR_INVISIBLE = re.compile(r"""("[^"\n]*"|'[^'\n]*')|[\u200b\ufeff]""")
+
+
+class _Loader(yaml.SafeLoader):
+    """Takes each of `_SPACES` for a space between values, and keeps it inside one.
+
+    PyYAML finds a value's ends with `peek`, and copies what lies between them unchanged.
+    """
+
+    _in_quotes = False
+
+    def peek(self, index: int = 0) -> str:
+        character: str = super().peek(index)
+        return " " if character in _SPACES and not self._in_quotes else character
+
+    def scan_flow_scalar(self, style: str) -> yaml.ScalarToken:
+        self._in_quotes = True
+        token: yaml.ScalarToken = super().scan_flow_scalar(style)
+        self._in_quotes = False
+        return token
 
 
 def read_document(path: Path) -> yaml.Node | None:
     """Return the root, None for an empty file. Raise FileNotFoundError or `ConfigError`."""
     text = _read_text(path)
     for number, line in enumerate(text.split("\n"), 1):
-        if re.match(r" *\t[ \t]*[^\s#]", line):
+        if re.match(r" *\t\s*[^\s#]", line):
             raise ConfigError(f"{path}:{number}: indented with a tab; YAML allows only spaces")
-    # PyYAML takes a tab between tokens for an error, where YAML itself allows it.
-    text = text.replace("\t", " ")
     try:
         _check_size(text, path)
-        roots = [root for root in yaml.compose_all(text, yaml.SafeLoader) if not is_null(root)]
+        roots = [root for root in yaml.compose_all(text, _Loader) if not is_null(root)]
     except yaml.YAMLError as error:
-        raise ConfigError(_explain(error, path)) from None
+        raise ConfigError(_explain(error, text, path)) from None
     if len(roots) > 1:
         where = f"{path}:{roots[1].start_mark.line + 1}"
         raise ConfigError(f"{where}: a second YAML document; remove the --- line before it")
@@ -54,14 +73,9 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"{path}: {error.strerror}; name a file that you may read") from None
     if len(content) > MAX_BYTES:
         raise ConfigError(f"{path}: larger than 1 MiB; check that this is the configuration file")
-    utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if utf16 else "utf-8", errors="replace")
-    lines = re.split(r"\r\n|\r|\n", text.translate(_LOOKALIKES).rstrip("\x1a"))
-    for number, line in enumerate(lines, 1):
-        # A comment in an old encoding changes no meaning. Anything else might.
-        if "\ufffd" in re.split(r"(?:^|\s)#", line)[0] or "\0" in line:
-            raise ConfigError(f"{path}:{number}: this is not UTF-8 text; save the file as UTF-8")
-    return "\n".join(line.rstrip(" \t") for line in lines)
+    # YAML has JSON's encodings. PyYAML's own decoding would refuse a file for a comment in Latin-1.
+    text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
+    return _QUOTED_OR_INVISIBLE.sub(r"\1", text).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
 
 
 def _check_size(text: str, path: Path) -> None:
@@ -90,7 +104,7 @@ def _check_size(text: str, path: Path) -> None:
 
 def _events(text: str, path: Path) -> Iterator[yaml.Event]:
     """Parse, and refuse what no setting can be."""
-    loader = yaml.SafeLoader(text)
+    loader = _Loader(text)
     while True:
         try:
             event = loader.get_event()  # type: ignore[no-untyped-call]
@@ -101,7 +115,12 @@ def _events(text: str, path: Path) -> Iterator[yaml.Event]:
             ) from None
         if event is None:
             return
-        if len(getattr(event, "value", "")) > MAX_VALUE_LENGTH:
+        value = getattr(event, "value", "")
+        if "\ufffd" in value:
+            raise ConfigError(
+                f"{_place(event, path)}: this is not UTF-8 text; save the file as UTF-8"
+            )
+        if len(value) > MAX_VALUE_LENGTH:
             raise ConfigError(
                 f"{_place(event, path)}: a value of more than {MAX_VALUE_LENGTH} characters; "
                 "look for a quote that is not closed"
@@ -118,9 +137,15 @@ def _place(event: yaml.Event, path: Path) -> str:
     return f"{path}:{event.start_mark.line + 1 if event.start_mark else 1}"
 
 
-def _explain(error: yaml.YAMLError, path: Path) -> str:
+def _explain(error: yaml.YAMLError, text: str, path: Path) -> str:
+    if isinstance(error, yaml.reader.ReaderError):
+        line = text.count("\n", 0, error.position) + 1
+        return (
+            f"{path}:{line}: this is not UTF-8 text that YAML allows, as it holds "
+            f"U+{error.character:04X}; remove that character, or save the file as UTF-8"
+        )
     if not isinstance(error, yaml.MarkedYAMLError) or not error.problem_mark:
-        return f"{path}: not YAML: {str(error).splitlines()[0]}; remove that character"
+        return f"{path}: not YAML: {str(error).splitlines()[0]}"
     cause = " ".join(filter(None, [error.context, error.problem]))
     remedy = "check the indentation, and quote values that hold ':' or start with '*'"
     return f"{path}:{error.problem_mark.line + 1}: not valid YAML ({cause}); {remedy}"

@@ -7,6 +7,7 @@ also be written as one comma-separated string.
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
@@ -210,7 +211,7 @@ def _key_paths(kind: inspect.Type, path: str) -> Iterator[str]:
 def _scalar(text: str, kind: inspect.Type) -> Any:
     if re.search("[\u2018\u2019\u201c\u201d]", text):
         raise ValueError(f'{text!r} has typographic quotes; use plain ones (") or none')
-    if not text.isprintable():
+    if not all(c.isprintable() or unicodedata.category(c) == "Zs" for c in text):  # Zs: spaces
         raise ValueError(f"{text!r} holds a control character; remove it")
     match kind:
         case inspect.BoolType():

@@ -63,6 +63,10 @@ def test_the_clean_file_means_what_it_says(read):
         pytest.param(CLEAN.replace("1Gi", "1073741824"), id="bare-bytes"),
         pytest.param(CLEAN.replace("  ", "\xa0\xa0"), id="pasted-from-a-web-page"),
         pytest.param(CLEAN.replace(": 2\n", ":\t2\t\n"), id="tab-after-the-key"),
+        pytest.param(CLEAN.replace(": ", ":\xa0").replace("\n", "\xa0\n"), id="no-break-spaces"),
+        pytest.param(CLEAN.replace("ssd", "\u200bssd\u200b"), id="zero-width-spaces"),
+        pytest.param(CLEAN.replace("ssd", "'ssd'\t# it's\tfast\n\t"), id="tabs-around-a-comment"),
+        pytest.param(CLEAN.replace("\n", "\r") + "\x1a", id="cr-and-ctrl-z"),
         pytest.param(CLEAN + "http:\nlog: {}\nnodeName:\n", id="empty-sections"),
         pytest.param(f"---\n{CLEAN}---\n", id="document-markers"),
         pytest.param(CLEAN.replace("splitCount: 2", "<<: {splitCount: 2}"), id="merge-key"),
@@ -107,12 +111,26 @@ def test_a_name_stays_text_whatever_it_looks_like(read, name):
         ("ssd", r'"\U00110000"', ":9: a number or escape is out of range"),
         ("ssd", r'"\UFFFFFFFF"', ":9: a number or escape is out of range"),
         ("splitCount: 2", "<<: {policy: pack}\n    <<: {}", ":6: plugins.vgpu.<<: repeated"),
+        ("ssd", '"s\td"', r":9: plugins.lvm.pools[0].volumeGroup: 's\td' holds a control"),
+        ("ssd", '"s\u200bd"', r":9: plugins.lvm.pools[0].volumeGroup: 's\u200bd' holds a control"),
+        ("ssd", "s\x07d", ":9: this is not UTF-8 text that YAML allows, as it holds U+0007;"),
         ("  lvm:", " lvm:", ":7: not valid YAML"),
     ],
 )  # fmt: skip
 def test_a_problem_is_named_with_file_line_key_and_remedy(problems, old, new, problem):
     (found,) = problems(CLEAN.replace(old, new))
     assert found.startswith("config.yaml" + problem)
+
+
+@pytest.mark.parametrize("form", ['"{}"', "'{}'", "{}", ">-\n  {}"])
+@pytest.mark.parametrize("path", ["/a\xa0b", "/a \u202f b"])
+def test_a_no_break_space_inside_a_value_is_kept(read, form, path):
+    assert str(read(f"stateDir:\xa0{form.format(path)}\n").state_dir) == path
+
+
+def test_a_value_in_another_encoding_is_refused(problems):
+    (found,) = problems('\nstateDir: "/a #Größe"'.encode("latin-1"))
+    assert found == "config.yaml:2: this is not UTF-8 text; save the file as UTF-8"
 
 
 def test_problems_are_reported_together(problems):
