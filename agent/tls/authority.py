@@ -1,38 +1,29 @@
-"""Make a CA and serving certificates with the `openssl` command.
+"""Make a CA and serving certificates.
 
 An existing CA is used again, so renewing a certificate needs no change in the cluster.
 """
 
 import ipaddress
-import secrets
-import subprocess
-import tempfile
 from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple, cast
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519
+from cryptography.hazmat.primitives.asymmetric.types import CertificateIssuerPrivateKeyTypes
 
 from agent.errors import AgentError
 from agent.host.files import write_atomically
 
 AUTHORITY_DAYS = 3650
-OPENSSL_SECONDS = 30
 
-_NEW_KEY = ("-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes")
-# A file of our own: the system's adds extensions that differ between distributions.
-_CONFIG = """\
-[req]
-distinguished_name = name
-[name]
-[authority]
-basicConstraints = critical, CA:true, pathlen:0
-keyUsage = critical, keyCertSign
-subjectKeyIdentifier = hash
-[server]
-basicConstraints = critical, CA:false
-keyUsage = critical, digitalSignature
-extendedKeyUsage = serverAuth
-authorityKeyIdentifier = keyid
-subjectAltName = {names}
-"""
+
+class _Pair(NamedTuple):
+    certificate: x509.Certificate
+    key: CertificateIssuerPrivateKeyTypes
 
 
 def issue(ca_file: Path, cert_file: Path, key_file: Path, hosts: Sequence[str], days: int) -> bool:
@@ -52,16 +43,11 @@ def issue(ca_file: Path, cert_file: Path, key_file: Path, hosts: Sequence[str], 
             f"there is {there} but no {missing}; bring it back, or move {there.name} away "
             "to start a new CA"
         )
-    with tempfile.TemporaryDirectory() as name:
-        work = Path(name)
-        (work / "config").write_text(_CONFIG.format(names=", ".join(map(_alternative_name, hosts))))
-        if is_new:
-            _make_authority(work)
-            _install(work / "ca.key", ca_key_file, 0o600)
-            _install(work / "ca.crt", ca_file, 0o644)
-        _make_certificate(work, ca_file, ca_key_file, days)
-        _install(work / "tls.key", key_file, 0o600)
-        _install(work / "tls.crt", cert_file, 0o644)
+    names = [_alternative_name(host) for host in hosts]
+    if is_new:
+        _write(_make_authority(), ca_file, ca_key_file)
+    authority = _read_authority(ca_file, ca_key_file)
+    _write(_make_certificate(authority, names, days), cert_file, key_file)
     return is_new
 
 
@@ -69,53 +55,100 @@ def authority_key(ca_file: Path) -> Path:
     return ca_file.with_suffix(".key")
 
 
-def _make_authority(work: Path) -> None:
-    _openssl(
-        work,
-        *("req", "-x509", "-config", "config", "-extensions", "authority", *_NEW_KEY),
-        *("-subj", "/CN=device-agent webhook CA", "-days", str(AUTHORITY_DAYS)),
-        *("-keyout", "ca.key", "-out", "ca.crt"),
+def _make_authority() -> _Pair:
+    key, name = ec.generate_private_key(ec.SECP256R1()), "device-agent webhook CA"
+    certificate = (
+        _draft(name, key, AUTHORITY_DAYS)
+        .issuer_name(_common_name(name))
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .add_extension(_key_usage(signs_certificates=True), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    return _Pair(certificate, key)
+
+
+def _make_certificate(authority: _Pair, names: Sequence[x509.GeneralName], days: int) -> _Pair:
+    key = ec.generate_private_key(ec.SECP256R1())
+    has_own_hash = isinstance(authority.key, ed25519.Ed25519PrivateKey | ed448.Ed448PrivateKey)
+    certificate = (
+        _draft("device-agent webhook", key, days)
+        .issuer_name(authority.certificate.subject)
+        .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
+        .add_extension(_key_usage(signs_certificates=False), critical=True)
+        .add_extension(x509.ExtendedKeyUsage([x509.OID_SERVER_AUTH]), critical=False)
+        .add_extension(_key_identifier(authority), critical=False)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .sign(authority.key, None if has_own_hash else hashes.SHA256())
+    )
+    return _Pair(certificate, key)
+
+
+def _draft(name: str, key: ec.EllipticCurvePrivateKey, days: int) -> x509.CertificateBuilder:
+    now = datetime.now(UTC)
+    return x509.CertificateBuilder(
+        subject_name=_common_name(name),
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now,
+        not_valid_after=now + timedelta(days=days),
+    ).add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+
+
+def _common_name(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+
+
+def _key_usage(*, signs_certificates: bool) -> x509.KeyUsage:
+    return x509.KeyUsage(
+        digital_signature=not signs_certificates,
+        key_cert_sign=signs_certificates,
+        content_commitment=False,
+        key_encipherment=False,
+        data_encipherment=False,
+        key_agreement=False,
+        crl_sign=False,
+        encipher_only=False,
+        decipher_only=False,
     )
 
 
-def _make_certificate(work: Path, ca_file: Path, ca_key_file: Path, days: int) -> None:
-    _openssl(
-        work,
-        *("req", "-new", "-config", "config", *_NEW_KEY, "-subj", "/CN=device-agent webhook"),
-        *("-keyout", "tls.key", "-out", "request"),
-    )
-    _openssl(
-        work,
-        *("x509", "-req", "-in", "request", "-extfile", "config", "-extensions", "server"),
-        *("-CA", str(ca_file), "-CAkey", str(ca_key_file)),
-        *("-set_serial", str(secrets.randbits(127) + 1), "-days", str(days), "-out", "tls.crt"),
-    )
-
-
-def _alternative_name(host: str) -> str:
+def _key_identifier(authority: _Pair) -> x509.AuthorityKeyIdentifier:
+    """Clients find the CA by the identifier that it states, however that was computed."""
     try:
-        return f"IP:{ipaddress.ip_address(host)}"
+        stated = authority.certificate.extensions.get_extension_for_class(x509.SubjectKeyIdentifier)
+    except x509.ExtensionNotFound:
+        return x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
+    return x509.AuthorityKeyIdentifier.from_issuer_subject_key_identifier(stated.value)
+
+
+def _alternative_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
     except ValueError:
-        return f"DNS:{host}"
+        if not host.isascii():
+            raise AgentError(f"{host!r} is not ASCII; write the name in its xn-- form") from None
+        return x509.DNSName(host)
 
 
-def _install(made: Path, target: Path, mode: int) -> None:
-    write_atomically(target, made.read_bytes(), mode=mode)
-
-
-def _openssl(work: Path, *arguments: str) -> None:
+def _read_authority(ca_file: Path, key_file: Path) -> _Pair:
+    remedy = "restore the two files, or move both away to start a new CA"
     try:
-        done = subprocess.run(
-            ["openssl", *arguments],
-            cwd=work,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            timeout=OPENSSL_SECONDS,
-        )
-    except FileNotFoundError:
-        raise AgentError("openssl is not on PATH; install it") from None
-    except subprocess.TimeoutExpired:
-        raise AgentError("openssl did not finish; is the CA's key encrypted?") from None
-    if done.returncode:
-        raise AgentError(f"openssl {arguments[0]} failed: {done.stderr.strip()}")
+        certificate = x509.load_pem_x509_certificate(ca_file.read_bytes())
+        key = serialization.load_pem_private_key(key_file.read_bytes(), password=None)
+        matches = key.public_key() == certificate.public_key()
+    except TypeError:
+        raise AgentError(f"{key_file} is encrypted; put the decrypted key there") from None
+    except (ValueError, UnsupportedAlgorithm):
+        raise AgentError(
+            f"{ca_file} and {key_file} are not a certificate and a key in PEM; {remedy}"
+        ) from None
+    if not matches:
+        raise AgentError(f"{key_file} is not the key of {ca_file}; {remedy}")
+    return _Pair(certificate, cast(CertificateIssuerPrivateKeyTypes, key))
+
+
+def _write(pair: _Pair, cert_file: Path, key_file: Path) -> None:
+    pem, unencrypted = serialization.Encoding.PEM, serialization.NoEncryption()
+    key = pair.key.private_bytes(pem, serialization.PrivateFormat.PKCS8, unencrypted)
+    write_atomically(key_file, key, mode=0o600)
+    write_atomically(cert_file, pair.certificate.public_bytes(pem), mode=0o644)

@@ -1,31 +1,37 @@
-"""Two facts from a PEM certificate. The standard library can only parse a peer's."""
+"""Two facts from the first certificate in a PEM file. The standard library parses only a peer's.
 
-import base64
-import re
-from datetime import UTC, datetime
+`cryptography` is imported at the first call, because most nodes never make one and would pay for it
+in memory. That import blocks, so make the first call on a thread.
+"""
 
-_FIRST = re.compile(rb"-----BEGIN CERTIFICATE-----(.+?)-----END", re.DOTALL)
-# In DER: the commonName OID, a string tag, a length of one or two bytes, and the text.
-_NODE = re.compile(rb"\x06\x03\x55\x04\x03[\x0c\x13]\x81?(.)(system:node:.*)", re.DOTALL)
-# In DER: a sequence of two times, each with a year of two digits or four.
-_VALIDITY = re.compile(rb"\x30.(?:\x17\x0d|\x18\x0f)\d+Z(?:\x17\x0d|\x18\x0f)(\d+)Z", re.DOTALL)
+from datetime import datetime
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from cryptography.x509 import Certificate
+
+NODE_USER = "system:node:"
 
 
 def node_name(pem: bytes) -> str | None:
-    """The node that a kubelet's client certificate is for."""
-    found = _NODE.search(_der(pem))
-    return found[2][: ord(found[1])].decode().removeprefix("system:node:") if found else None
+    """The node that a kubelet's client certificate is for. Raise ValueError if it is damaged."""
+    if not (certificate := _first_certificate(pem)):
+        return None
+    from cryptography.x509 import NameOID
+
+    users = [str(name.value) for name in certificate.subject if name.oid == NameOID.COMMON_NAME]
+    return next((u.removeprefix(NODE_USER) for u in users if u.startswith(NODE_USER)), None)
 
 
 def expiry(pem: bytes) -> datetime | None:
-    found = _VALIDITY.search(_der(pem))
-    if not found:
+    """Return None if there is no certificate. Raise ValueError if it is damaged."""
+    certificate = _first_certificate(pem)
+    return certificate.not_valid_after_utc if certificate else None
+
+
+def _first_certificate(pem: bytes) -> "Certificate | None":
+    if b"-----BEGIN CERTIFICATE-----" not in pem:
         return None
-    digits = found[1].decode()
-    form = "%y%m%d%H%M%S" if len(digits) == 12 else "%Y%m%d%H%M%S"
-    return datetime.strptime(digits, form).replace(tzinfo=UTC)
+    from cryptography.x509 import load_pem_x509_certificate
 
-
-def _der(pem: bytes) -> bytes:
-    found = _FIRST.search(pem)
-    return base64.b64decode(found[1]) if found else b""
+    return load_pem_x509_certificate(pem)

@@ -16,6 +16,7 @@ import structlog
 from agent.aio.threads import import_aside
 from agent.errors import AgentError
 from agent.manager.report import Report
+from agent.notice import Notice
 from agent.telemetry.metrics import Metrics
 from agent.tls import x509
 from agent.tls.serving import CertificateError, ServingCertificate
@@ -37,7 +38,7 @@ class WebhookServer:
         self._metrics = metrics
         self._reviewers: dict[str, Reviewer] = {}
         self._expiry: datetime | None = None
-        self._problem = ""
+        self._problem = Notice("webhook certificate not loaded", field="error")
         self._reviews = metrics.counter(
             "webhook_reviews_total", "Admission reviews, by their outcome.", ["path", "outcome"]
         )
@@ -59,6 +60,7 @@ class WebhookServer:
         if cert_file is None or key_file is None:
             await asyncio.Event().wait()
             return
+        await import_aside("cryptography.x509")  # `x509.expiry` would import it on the loop
         certificate = ServingCertificate(cert_file, key_file)
         while (context := await self._refresh(certificate)) is None:
             await asyncio.sleep(RELOAD_SECONDS)
@@ -80,14 +82,14 @@ class WebhookServer:
     def report(self) -> Report:
         if self._settings.cert_file is None:
             return Report(summary="off: it has no certFile; `device-agent certificates` makes one")
-        warnings = [self._problem] if self._problem else []
+        warnings = list(self._problem.texts)
         if self._expiry and self._expiry - datetime.now(UTC) < EXPIRY_WARNING:
             warnings.append(
                 f"{self._settings.cert_file} is valid until {self._expiry:%Y-%m-%d %H:%M} UTC; "
                 "renew it with `device-agent certificates`"
             )
         if self.port is None:
-            missing = self._problem or f"listening on {self._settings.listen}"
+            missing = self._problem.text or f"listening on {self._settings.listen}"
             return Report(summary="not serving", waiting_for=missing, warnings=tuple(warnings))
         return Report(
             summary=f"serving on port {self.port}",
@@ -99,13 +101,14 @@ class WebhookServer:
         try:
             context = await certificate.refresh()
         except CertificateError as error:
-            problem = f"{error}; `device-agent certificates` makes a matching pair"
-            if problem != self._problem:
-                log.warning("webhook certificate not loaded", error=problem)
-            self._problem = problem
+            self._problem.set(f"{error}; `device-agent certificates` makes a matching pair")
             return None
-        self._problem = ""
-        if (expiry := x509.expiry(certificate.pem)) and expiry != self._expiry:
+        self._problem.clear()
+        try:
+            expiry = x509.expiry(certificate.pem)
+        except ValueError:  # OpenSSL serves some certificates that a strict parser refuses.
+            expiry = None
+        if expiry and expiry != self._expiry:
             self._expiry = expiry
             self._metrics.gauge(
                 "webhook_certificate_expiry_timestamp_seconds",

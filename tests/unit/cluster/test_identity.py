@@ -1,10 +1,14 @@
+import asyncio
 import socket
+from pathlib import Path
 
 import pytest
+import yaml
 
 from agent.cluster import identity
 from agent.cluster.client import connect
 from agent.cluster.runtime.session import Cluster
+from tests.support.agent import COMMAND
 from tests.support.cluster.pki import Authority
 from tests.support.needs import need_programs
 from tests.unit.cluster.server import running, write_kubeconfig
@@ -16,15 +20,65 @@ def is_user(name):
     return lambda exchange: exchange.reply({"status": {"userInfo": {"username": name}}})
 
 
-async def test_node_name_order(tmp_path, monkeypatch):
+@pytest.fixture
+def kubelets(server, tmp_path):
+    """A kubeconfig with the client certificate of the kubelet on rack-1.example."""
     need_programs("openssl")
     pem = Authority(tmp_path, "ca").client("system:node:rack-1.example", ["system:nodes"])
     user = {"client-certificate": pem.name, "client-key": pem.name}
-    async with connect(write_kubeconfig(tmp_path / "c", user=user)) as client:
-        assert await identity.node_name(None, client) == "rack-1.example"
+    return write_kubeconfig(tmp_path / "c", server.url, user)
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        pytest.param(is_user("system:node:rack-1.example"), id="server-says"),
+        pytest.param(lambda exchange: exchange.refuse(404), id="before-1.28"),
+        pytest.param(lambda exchange: exchange.refuse(401), id="certificate-refused"),
+        pytest.param(lambda exchange: exchange.drop(), id="server-away"),
+    ],
+)
+async def test_node_name_order(server, kubelets, monkeypatch, answer):
+    async with connect(kubelets) as client, running(identity.node_name(None, client)) as naming:
+        answer(await server.next())
+        assert await naming == "rack-1.example"
         monkeypatch.setenv("NODE_NAME", "from-env")
         assert await identity.node_name(None, client) == "from-env"
         assert await identity.node_name("from-setting", client) == "from-setting"
+
+
+@pytest.mark.parametrize(
+    ("answer", "is_loaded"),
+    [
+        pytest.param(is_user("system:node:rack-1.example"), False, id="ordinary-node"),
+        pytest.param(lambda exchange: exchange.refuse(404), True, id="before-1.28"),
+    ],
+)
+async def test_the_agent_loads_cryptography_only_if_the_server_will_not_name_the_node(
+    server, kubelets, tmp_path, answer, is_loaded
+):
+    config = {
+        "kubeconfig": str(kubelets),
+        "stateDir": str(tmp_path / "state"),
+        "runtimeDir": str(tmp_path / "run"),
+        "host": {name: str(tmp_path / name) for name in ("sysfs", "dev", "proc", "cdiDir")},
+        "kubelet": {
+            "devicePluginDir": str(tmp_path / "plugins"),
+            "podResourcesSocket": str(tmp_path / "pods.sock"),
+        },
+        "http": {"listen": "127.0.0.1:0"},
+        "plugins": {"vgpu": {"enabled": False}, "lvm": {"enabled": False}},
+    }
+    (file := tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    agent = await asyncio.create_subprocess_exec(COMMAND, "run", "--config", file)
+    try:
+        while "rack-1.example" not in str((exchange := await server.next()).query):
+            if exchange.path.endswith("/selfsubjectreviews"):
+                answer(exchange)
+        assert ("/cryptography/" in Path(f"/proc/{agent.pid}/maps").read_text()) == is_loaded
+    finally:
+        agent.kill()
+        await agent.wait()
 
 
 @pytest.mark.parametrize(

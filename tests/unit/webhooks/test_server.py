@@ -14,7 +14,6 @@ from agent.config import load_config
 from agent.errors import AgentError
 from agent.webhooks.admission import AdmissionResponse
 from agent.webhooks.server import WebhookServer
-from tests.support.needs import need_programs
 from tests.support.wait import eventually
 from tests.unit.cluster.server import running
 
@@ -35,7 +34,6 @@ def certificates(config, *arguments):
 
 @pytest.fixture
 def config(tmp_path):
-    need_programs("openssl")
     config = configure(tmp_path / "config.yaml")
     assert certificates(config) == 0
     return config
@@ -68,7 +66,7 @@ def post(webhooks, settings):
     return post
 
 
-async def test_verdicts_travel_in_the_envelope(webhooks, post):
+async def test_admission_responses_travel_in_the_envelope(webhooks, post):
     async def response_of(reviewer):
         with webhooks.route("/pods", reviewer):
             return json.loads((await post(json=REVIEW))[1])["response"]
