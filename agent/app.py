@@ -1,24 +1,25 @@
-"""Builds every part from the configuration and runs it. This is the only wiring.
+"""Builds every component from the configuration and the catalog, and runs it.
 
-Devices come first: checkpoint, inventories, plugin host, READY=1. Only then is anything imported
+Devices come first: checkpoint, inventories, registration, READY=1. Only then is anything imported
 or started that has to do with HTTP or the API server, which may be waiting for us.
 """
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING
+from collections.abc import Awaitable, Callable, Mapping
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
 
-import msgspec
 import structlog
 
 from agent import __version__
 from agent.aio.threads import import_aside, in_thread
 from agent.aio.topic import Wakeup
+from agent.catalog import CONTROLLERS, PLUGINS
 from agent.config import Config
-from agent.controllers.allocations.controller import Allocations
 from agent.devices.cordons import CordonBook
-from agent.devices.plugin import Plugin, PluginSettings
+from agent.devices.holders import Holders
 from agent.devices.publisher import ListPublisher
 from agent.devices.registry import FIRST_INVENTORY_SECONDS, PluginRegistry, PluginRunner
 from agent.devices.topics import Bus
@@ -27,49 +28,45 @@ from agent.host.lock import NodeLock
 from agent.host.systemd import Systemd
 from agent.kubelet.deviceplugin.manager import DevicePluginManager
 from agent.manager.components import Components
-from agent.plugins.fpga.plugin import FpgaPlugin
-from agent.plugins.lvm.plugin import LvmPlugin
-from agent.plugins.lvm.tool import Lvm
-from agent.plugins.vgpu.plugin import VgpuPlugin
+from agent.manager.entries import ControllerEntry, PluginEntry
 from agent.status.control_server import ControlServer
 from agent.status.heartbeat import Heartbeat
 from agent.status.overview import Overview
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.metrics import Metrics
 
-if TYPE_CHECKING:
-    from agent.cluster.runtime.session import Cluster
-    from agent.plugins.vgpu.hardware import Nvml
-
 log = structlog.get_logger()
 
 # Each bounds one step on the way to READY=1. Together they stay well inside TimeoutStartSec.
-STORED_STATE_SECONDS = 2
+STORED_STATE_SECONDS = 4
 REGISTRATION_SECONDS = 0.5
 # READY=1 starts kubelet. While pods depend on our being quick, the large imports let it go first.
 KUBELET_START_SECONDS = 3
 
+# What every start needs is imported with this module, so that the loop never waits for it.
+for _build in [e.build for e in PLUGINS] + [e.build for e in CONTROLLERS if e.before_devices]:
+    _build.load()
+
 
 class App:
-    """`nvml` and `lvm` replace the real adapters, and `offline` keeps away from any API server."""
+    """`adapters` replace real hardware, by plugin. `offline` keeps away from any API server."""
 
     def __init__(
         self,
         read_config: Callable[[], Config],
         *,
-        nvml: "Nvml | None" = None,
-        lvm: Lvm | None = None,
+        adapters: Mapping[str, object] | None = None,
         offline: bool = False,
     ) -> None:
         self._read_config = read_config
-        self._nvml, self._lvm, self._offline = nvml, lvm, offline
+        self._adapters, self._offline = adapters or {}, offline
         self._reload = Wakeup()
         self._lock = NodeLock()
         self._systemd = Systemd()
         self._registry = PluginRegistry()
-        self._host: DevicePluginManager | None = None
+        self._manager: DevicePluginManager | None = None
         self.ready = asyncio.Event()
-        """Set once every part has been started."""
+        """Set once every component has been started."""
         self.bus = Bus()
         self.metrics = Metrics()
         self.components = Components()
@@ -85,10 +82,10 @@ class App:
         try:
             with self.metrics.collecting(self.overview.metrics):
                 while True:
-                    allocations = await self._serve_devices(config)
+                    await self._serve_devices(config)
                     self._systemd.ready(self.overview.summary())
                     try:
-                        await self._serve_the_rest(config, allocations)
+                        await self._serve_the_rest(config)
                         self.overview.starting = False
                     except Exception:  # an import, say, after an upgrade in place
                         log.exception("serving devices only; mend this and restart the agent")
@@ -107,7 +104,7 @@ class App:
         with contextlib.suppress(OSError):  # the control socket will say so
             config.runtime_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         guarded = [config.runtime_dir]
-        if any(settings.enabled for settings in msgspec.structs.astuple(config.plugins)):
+        if config.enabled_plugins():
             guarded.append(config.kubelet.device_plugin_dir)
         self._lock.hold(guarded)
         configure_logging(config.log)
@@ -124,122 +121,77 @@ class App:
         self.overview.config_error = ""
         return config
 
-    async def _serve_devices(self, config: Config) -> Allocations:
+    async def _serve_devices(self, config: Config) -> None:
         keep, bus, metrics, kubelet = self.components.keep, self.bus, self.metrics, config.kubelet
-        directory = kubelet.device_plugin_dir
+        registry, directory = self._registry, kubelet.device_plugin_dir
         await keep("heartbeat", Heartbeat, self._systemd, self.overview.summary, metrics)
         cordons = await keep("cordons", CordonBook, config.state_dir, bus)
-        allocations = await keep(
-            "allocations",
-            Allocations,
-            directory,
-            kubelet.pod_resources_socket,
-            config.state_dir,
-            bus,
-            metrics,
-        )
+        holders = await keep("holders", Holders, config.state_dir, bus)
+        early = [entry for entry in config.enabled_controllers() if entry.before_devices]
+        loading = [cordons, holders, *[await self._keep_controller(e, config) for e in early]]
+        # These two names are label values of metrics, so they stay as they are.
         publisher = await keep(
-            "offers", ListPublisher, config.runtime_dir, kubelet.hardware_grace, self._registry, bus
+            "offers", ListPublisher, config.runtime_dir, kubelet.hardware_grace, registry, bus
         )
-        self._host = await keep(
-            "plugin_host", DevicePluginManager, directory, self._lock, self._registry, bus, metrics
+        self._manager = await keep(
+            "plugin_host", DevicePluginManager, directory, self._lock, registry, bus, metrics
         )
-        await _at_most(STORED_STATE_SECONDS, allocations.loaded.wait())
-        await _at_most(STORED_STATE_SECONDS, cordons.loaded.wait())
+        await _at_most(STORED_STATE_SECONDS, _all_loaded(loading))
 
-        plugins, common = config.plugins, (config.paths, bus, metrics)
-        runners = [
-            await self._keep_plugin(VgpuPlugin, plugins.vgpu, *common, self._nvml),
-            await self._keep_plugin(LvmPlugin, plugins.lvm, *common, self._lvm),
-            await self._keep_plugin(FpgaPlugin, plugins.fpga, *common),
-        ]
+        runners = [await self._keep_plugin(entry, config) for entry in PLUGINS]
         await _at_most(FIRST_INVENTORY_SECONDS + 1, publisher.covers(runners))
-        await _at_most(REGISTRATION_SECONDS, self._host.settle())
+        await _at_most(REGISTRATION_SECONDS, self._manager.settle())
         control = await keep("control", ControlServer, config.runtime_dir, self.overview, cordons)
         await control.listening.wait()
-        return allocations
 
-    async def _keep_plugin(
-        self, kind: type[Plugin], settings: PluginSettings, *arguments: object
-    ) -> PluginRunner:
-        recipe = (kind, (settings, *arguments), settings.enabled)
+    async def _keep_plugin(self, entry: PluginEntry, config: Config) -> PluginRunner:
+        """A plugin that is switched off is built too, as pods may still hold its devices."""
+        settings = config.settings_of(entry)
+        adapter = [self._adapters[entry.name]] if entry.name in self._adapters else []
+        recipe = entry.build, (settings, config.paths, self.bus, self.metrics, *adapter)
         return await self.components.keep(
-            kind.name, PluginRunner, *recipe, self._registry, self.bus
+            entry.name, PluginRunner, *recipe, settings.enabled, self._registry, self.bus
         )
 
-    async def _serve_the_rest(self, config: Config, allocations: Allocations) -> None:
-        if self._host and self.bus.allocations.value and not self.ready.is_set():
-            await _at_most(KUBELET_START_SECONDS, self._host.all_registered())
-        await import_aside("agent.status.http")
-        from agent.status.http import HttpServer
-
-        await self.components.keep("http", HttpServer, config.http, self.overview, self.metrics)
+    async def _serve_the_rest(self, config: Config) -> None:
+        keep = self.components.keep
+        if self._manager and self.bus.allocations.value and not self.ready.is_set():
+            await _at_most(KUBELET_START_SECONDS, self._manager.all_registered())
+        http = await import_aside("agent.status.http")
+        await keep("http", http.HttpServer, config.http, self.overview, self.metrics)
         if self._offline:
             return
 
-        await import_aside("agent.cluster.runtime.session")
-        from agent.cluster.runtime.session import Cluster
-        from agent.controllers.allocations.pods import PodSource
-        from agent.controllers.node_annotations import NodeAnnotations
+        session = await import_aside("agent.cluster.runtime.session")
+        await keep("cluster", session.Cluster, config.kubeconfig, config.node_name, self.metrics)
+        enabled = config.enabled_controllers()
+        for entry in CONTROLLERS:
+            if entry not in enabled:
+                await self.components.drop(entry.name)
+        for entry in enabled:
+            if not entry.before_devices:
+                await import_aside(entry.build.module)  # most nodes never pay for most of them
+                await self._keep_controller(entry, config)
 
-        keep = self.components.keep
-        cluster = await keep("cluster", Cluster, config.kubeconfig, config.node_name, self.metrics)
-        await keep("pods", PodSource, allocations, cluster)
-        await keep("node_annotations", NodeAnnotations, cluster, self.bus)
-        await self._run_controllers(config, cluster)
-
-    async def _run_controllers(self, config: Config, cluster: "Cluster") -> None:
-        """Each is imported only if it is enabled: most nodes never pay for most of them."""
-        keep, drop, bus, metrics = (
-            self.components.keep,
-            self.components.drop,
-            self.bus,
-            self.metrics,
+    async def _keep_controller(self, entry: ControllerEntry, config: Config) -> Any:
+        usable = SimpleNamespace(
+            **self.components.built,
+            settings=config.settings_of(entry),
+            paths=config.paths,
+            kubelet=config.kubelet,
+            bus=self.bus,
+            metrics=self.metrics,
         )
-        settings = config.controllers
-
-        if settings.node_report.enabled:
-            from agent.controllers.node_report.controller import NodeReport
-
-            await keep("node_report", NodeReport, settings.node_report, cluster, bus, metrics)
-        else:
-            await drop("node_report")
-
-        if settings.node_resource.enabled:
-            from agent.controllers.node_resource.controller import NodeResource
-
-            paths = config.paths
-            await keep(
-                "node_resource", NodeResource, settings.node_resource, cluster, paths, metrics
-            )
-        else:
-            await drop("node_resource")
-
-        if settings.operator.enabled or settings.fpga_webhook.enabled:
-            from agent.webhooks.server import WebhookServer
-
-            webhooks = await keep("webhook_server", WebhookServer, settings.webhook_server, metrics)
-        else:
-            await drop("webhook_server")
-
-        if settings.operator.enabled:
-            from agent.controllers.operator.controller import Operator
-
-            await keep("operator", Operator, settings.operator, cluster, webhooks, bus, metrics)
-        else:
-            await drop("operator")
-
-        if settings.fpga_webhook.enabled:
-            from agent.controllers.fpga_webhook.controller import FpgaWebhook
-
-            await keep(
-                "fpga_webhook", FpgaWebhook, settings.fpga_webhook, cluster, webhooks, metrics
-            )
-        else:
-            await drop("fpga_webhook")
+        arguments = (attrgetter(name)(usable) for name in entry.uses)
+        return await self.components.keep(entry.name, entry.build, *arguments)
 
     def _registration(self, resource: str) -> tuple[bool, str]:
-        return self._host.registration(resource) if self._host else (False, "starting")
+        return self._manager.registration(resource) if self._manager else (False, "starting")
+
+
+async def _all_loaded(components: list[Any]) -> None:
+    for component in components:
+        await component.loaded.wait()
 
 
 async def _at_most(seconds: float, step: Awaitable[object]) -> None:

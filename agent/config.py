@@ -1,21 +1,18 @@
-"""The configuration file as a whole. Each part owns the type of its own section."""
+"""The configuration file as a whole. Each component owns the type of its own section."""
 
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from msgspec import Meta
+from msgspec import Meta, defstruct
+from msgspec.structs import asdict
 
 from agent import DEFAULT_CONFIG
-from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
-from agent.controllers.node_report.settings import NodeReportSettings
-from agent.controllers.node_resource.settings import NodeResourceSettings
-from agent.controllers.operator.settings import OperatorSettings
+from agent.catalog import CONTROLLERS, PLUGINS
+from agent.devices.plugin import PluginSection
 from agent.errors import ConfigError
 from agent.kubelet.settings import KubeletSettings
-from agent.plugins.fpga.names import PREFIX as FPGA_PREFIX
-from agent.plugins.fpga.settings import FpgaSettings
-from agent.plugins.lvm.settings import LvmSettings
-from agent.plugins.vgpu.settings import VgpuSettings
+from agent.manager.entries import ControllerEntry, PluginEntry
 from agent.settings.document import read_document
 from agent.settings.reader import read_settings
 from agent.settings.types import Paths, Section, SettingError
@@ -33,26 +30,25 @@ class HostSettings(Section, frozen=True):
     )
 
 
-class Plugins(Section, frozen=True):
-    vgpu: VgpuSettings = VgpuSettings()
-    lvm: LvmSettings = LvmSettings()
-    fpga: FpgaSettings = FpgaSettings()
+def _with_sections(entries: Iterable[PluginEntry | ControllerEntry]) -> Any:
+    """Make a section that has one key for each entry with settings."""
+    fields = [(entry.name, entry.settings, entry.settings()) for entry in entries if entry.settings]
+    return defstruct("Sections", fields, bases=(Section,), frozen=True)
 
+
+class Plugins(_with_sections(PLUGINS), frozen=True):  # type: ignore[misc,call-arg]
     def __post_init__(self) -> None:
-        for index, pool in enumerate(self.lvm.pools):
-            if pool.resource in self.vgpu.resource_names or pool.resource.startswith(FPGA_PREFIX):
-                raise SettingError(
-                    f"lvm.pools[{index}].resourceName",
-                    f"{pool.resource} is another plugin's resource; give the pool its own name",
-                )
+        sections: dict[str, PluginSection] = asdict(self)
+        for name, section in sections.items():
+            others = [other for other in sections.values() if other is not section]
+            for key, resource in section.exclusive_resources().items():
+                if any(other.names_resource(resource) for other in others):
+                    problem = f"{resource} is another plugin's resource; choose a name of its own"
+                    raise SettingError(f"{name}.{key}", problem)
 
 
-class Controllers(Section, frozen=True):
-    node_report: NodeReportSettings = NodeReportSettings()
-    node_resource: NodeResourceSettings = NodeResourceSettings()
-    operator: OperatorSettings = OperatorSettings()
-    fpga_webhook: FpgaWebhookSettings = FpgaWebhookSettings()
-    webhook_server: WebhookServerSettings = WebhookServerSettings()
+class Controllers(_with_sections(CONTROLLERS), frozen=True):  # type: ignore[misc,call-arg]
+    pass
 
 
 class Config(Section, frozen=True):
@@ -88,6 +84,34 @@ class Config(Section, frozen=True):
             runtime_dir=self.runtime_dir,
             device_plugin_dir=self.kubelet.device_plugin_dir,
         )
+
+    def settings_of(self, entry: PluginEntry | ControllerEntry) -> Any:
+        """The entry's section, or None if it has no settings."""
+        sections = self.plugins if isinstance(entry, PluginEntry) else self.controllers
+        return getattr(sections, entry.name, None)
+
+    def enabled_plugins(self) -> list[PluginEntry]:
+        return [entry for entry in PLUGINS if self.settings_of(entry).enabled]
+
+    def enabled_controllers(self) -> list[ControllerEntry]:
+        """The controllers that run, with those that run on demand before their users."""
+        chosen = [
+            entry
+            for entry in CONTROLLERS
+            if not entry.on_demand and (not entry.settings or self.settings_of(entry).enabled)
+        ]
+        used = {name for entry in chosen for name in entry.uses}
+        return [entry for entry in CONTROLLERS if entry.on_demand and entry.name in used] + chosen
+
+    def running_webhook_server(self) -> WebhookServerSettings | None:
+        """The webhook server's settings, if an enabled controller uses it."""
+        settings = map(self.settings_of, self.enabled_controllers())
+        return next((each for each in settings if isinstance(each, WebhookServerSettings)), None)
+
+    def cannot_do_without(self, name: str) -> bool:
+        """Say whether an enabled controller is of no use without this one of its `uses`."""
+        controllers = self.enabled_controllers()
+        return any(name in each.uses and name not in each.can_do_without for each in controllers)
 
 
 def load_config(path: Path = DEFAULT_CONFIG) -> Config:

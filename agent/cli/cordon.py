@@ -4,6 +4,7 @@ import argparse
 import sys
 from typing import Literal
 
+from agent.catalog import PLUGINS
 from agent.errors import AgentError
 from agent.service.locate import find_runtime_dir
 from agent.status.control import NotRunningError, Request, ask
@@ -15,7 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "devices",
         nargs="+",
         metavar="DEVICE",
-        help="a name that `status` shows, a PCI address, or vgpu, lvm or fpga for all of a plugin",
+        help="a name that `status` shows, a PCI address, or the name of a whole plugin: "
+        + ", ".join(entry.name for entry in PLUGINS),
     )
 
 

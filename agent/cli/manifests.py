@@ -8,12 +8,6 @@ import yaml
 from agent.cluster.kinds import Json
 from agent.cluster.runtime.manifests import Requirements, render, render_webhooks
 from agent.config import Config, load_config
-from agent.controllers import node_annotations
-from agent.controllers.allocations import manifests as allocations
-from agent.controllers.fpga_webhook import manifests as fpga_webhook
-from agent.controllers.node_report import manifests as node_report
-from agent.controllers.node_resource import manifests as node_resource
-from agent.controllers.operator import manifests as operator
 from agent.errors import AgentError
 from agent.webhooks.settings import WebhookServerSettings
 
@@ -30,14 +24,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 def collect_requirements(config: Config) -> Requirements:
     """What the controllers that this configuration enables need from the cluster."""
-    requirements = allocations.requirements() + node_annotations.requirements()
-    requirements += node_report.requirements(config.controllers.node_report)
-    if config.controllers.node_resource.enabled:
-        requirements += node_resource.requirements(config.controllers.node_resource)
-    if config.controllers.operator.enabled:
-        requirements += operator.requirements(config.controllers.operator)
-    if config.controllers.fpga_webhook.enabled:
-        requirements += fpga_webhook.requirements(config.controllers.fpga_webhook)
+    requirements = Requirements()
+    for entry in config.enabled_controllers():
+        if entry.requirements:
+            settings = [config.settings_of(entry)] if entry.settings else []
+            requirements += entry.requirements(*settings)
     return requirements
 
 

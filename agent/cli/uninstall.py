@@ -9,7 +9,7 @@ from agent.cluster.errors import NoCredentialsError
 from agent.config import Config, load_config
 from agent.errors import AgentError, ConfigError
 from agent.service import unit
-from agent.service.published import running_components, unpublish
+from agent.service.clean_up import run_clean_ups, running_components, safe_clean_ups
 from agent.service.removal import describe_holders, plan_uninstall
 from agent.service.steps import Step, carry_out
 from agent.service.systemctl import require_root_and_systemd
@@ -69,12 +69,14 @@ def _remove(steps: list[Step], config: Config, config_file: Path, *, dry_run: bo
 
 
 def _unpublish(config: Config, *, explain: bool) -> list[str]:
-    settings = config.controllers.node_resource
-    resources = settings.enabled and settings.scope == "node"
+    clean_ups = safe_clean_ups(config)
+    shared = [entry for entry in clean_ups if entry.serves_all_nodes(config.settings_of(entry))]
     try:
-        said = asyncio.run(unpublish(config, report=True, resources=resources))
+        said = asyncio.run(run_clean_ups(config, (e for e in clean_ups if e not in shared)))
     except NoCredentialsError:
         return ["left the Node alone, as this host has no credentials"] if explain else []
-    if explain and settings.enabled and not resources:
-        said.append("left the node resources to the other hosts; after the last, run `unpublish`")
-    return said
+    return said + [
+        f"left {clean_ups[entry].what} to the other hosts; after the last, run `unpublish`"
+        for entry in shared
+        if explain
+    ]

@@ -5,37 +5,38 @@ import asyncio
 
 from agent.config import load_config
 from agent.errors import AgentError
-from agent.service.published import running_components, unpublish
+from agent.service.clean_up import ALL_CLEAN_UPS, run_clean_ups, running_components, safe_clean_ups
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.settings import LogSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--node-resources",
-        action="store_true",
-        help="remove only what controllers.nodeResource publishes, even if it is now switched off",
-    )
+    for entry, clean_up in ALL_CLEAN_UPS.items():
+        if clean_up.option:
+            parser.add_argument(
+                clean_up.option,
+                action="append_const",
+                const=entry,
+                dest="only",
+                help=f"remove only {clean_up.what}, even if that controller is now switched off",
+            )
     parser.add_argument(
         "--force",
         action="store_true",
-        help="also remove node resources that pods request; kubelet fails those at its next start",
+        help="also remove resources that pods request; kubelet fails those at its next start",
     )
-    parser.epilog = "With controllers.nodeResource.scope `cluster`, every Node is cleared."
+    parser.epilog = "What a controller publishes for the whole cluster goes from every Node."
 
 
 def run(arguments: argparse.Namespace) -> int:
     configure_logging(LogSettings(level="error"))
     config = load_config(arguments.config)
-    report = not arguments.node_resources
-    # Unless we are sure that they are ours, resources of these names may be koord-manager's.
-    resources = arguments.node_resources or config.controllers.node_resource.enabled
-    running = running_components(config)
-    if (report and "node_report" in running) or (resources and "node_resource" in running):
+    entries = dict.fromkeys(arguments.only or safe_clean_ups(config))
+    if running_components(config) & {entry.name for entry in entries}:
         raise AgentError(
             "the running agent would publish it all again; first switch the controller off and "
             "reload, or run `systemctl stop device-agent`"
         )
-    said = asyncio.run(unpublish(config, report=report, resources=resources, force=arguments.force))
+    said = asyncio.run(run_clean_ups(config, entries, force=arguments.force))
     print("\n".join(said) or "unchanged")
     return 0

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import itertools
 import shutil
 from collections.abc import AsyncIterator, Mapping
 from pathlib import Path
@@ -10,32 +9,37 @@ from pathlib import Path
 import yaml
 
 from agent.app import App
+from agent.catalog import PLUGINS
 from agent.config import load_config
 from agent.demo.kubelet import Pod, SimulatedKubelet
-from agent.host.files import write_atomically
-from agent.plugins.fpga.simulator import ARRIA10, NLB0, FpgaTree
-from agent.plugins.lvm.simulator import SimulatedLvm
-from agent.plugins.vgpu.simulator import SimulatedNvml
-
-GIB = 2**30
-GPU, DISK = "nvidia.com/gpu", "carina.storage.io/ssd"
+from agent.devices.simulator import Simulator
+from agent.settings.types import Paths
 
 
 class SimulatedNode:
     def __init__(self, root: Path, *, listen: str, runtime_dir: Path | None = None) -> None:
         self.config_file = root / "config.yaml"
         self.kubelet = SimulatedKubelet(root / "plugins", root / "pods.sock")
-        self.nvml = SimulatedNvml(2)
-        self.lvm = SimulatedLvm("ssd", 100 * GIB)
         self._root = root
-        self._proc = root / "proc"
-        self._pids = itertools.count(1000)
-        fpgas = FpgaTree(root)
-        fpgas.add_card(ARRIA10, NLB0)
-        host = {"sysfs": fpgas.sysfs, "dev": fpgas.dev, "proc": self._proc, "cdiDir": root / "cdi"}
+        paths = Paths(
+            sysfs=root / "sys",
+            dev=root / "dev",
+            proc=root / "proc",
+            cdi_dir=root / "cdi",
+            state_dir=root / "state",
+            runtime_dir=runtime_dir or root / "run",
+            device_plugin_dir=self.kubelet.directory,
+        )
+        self.simulators: dict[str, Simulator] = {
+            entry.name: entry.simulator(paths) for entry in PLUGINS if entry.simulator
+        }
+        host = {"sysfs": paths.sysfs, "dev": paths.dev, "proc": paths.proc, "cdiDir": paths.cdi_dir}
+        # A plugin that cannot simulate its hardware would find this machine's.
+        plugins: dict[str, object] = {entry.name: {"enabled": False} for entry in PLUGINS}
+        plugins |= {name: dict(each.settings) for name, each in self.simulators.items()}
         config = {
-            "stateDir": str(root / "state"),
-            "runtimeDir": str(runtime_dir or root / "run"),
+            "stateDir": str(paths.state_dir),
+            "runtimeDir": str(paths.runtime_dir),
             "host": {key: str(path) for key, path in host.items()},
             "kubelet": {
                 "devicePluginDir": str(self.kubelet.directory),
@@ -43,17 +47,15 @@ class SimulatedNode:
             },
             "http": {"listen": str(listen)},
             "log": {"level": "error", "format": "console"},
-            "plugins": {
-                "vgpu": {"splitCount": 4, "health": {"quietPeriod": "2s", "probeInterval": "0.5s"}},
-                "lvm": {"pools": [{"volumeGroup": "ssd"}]},
-            },
+            "plugins": plugins,
         }
         self.config_file.write_text(yaml.safe_dump(config))
 
     @contextlib.asynccontextmanager
     async def agent(self) -> AsyncIterator[App]:
         """Run the agent from the moment it has looked at the hardware, as systemd would."""
-        app = App(lambda: load_config(self.config_file), nvml=self.nvml, lvm=self.lvm, offline=True)
+        adapters = {name: each.adapter for name, each in self.simulators.items() if each.adapter}
+        app = App(lambda: load_config(self.config_file), adapters=adapters, offline=True)
         running = asyncio.create_task(app.run())
         ready = asyncio.create_task(app.ready.wait())
         try:
@@ -71,15 +73,9 @@ class SimulatedNode:
             shutil.rmtree(self._root / name, ignore_errors=True)
 
     async def run_pod(self, name: str, limits: Mapping[str, int]) -> Pod:
-        """Admit a pod, and start a process of it on each GPU that it was given."""
+        """Admit a pod, and start its container on the simulated hardware."""
         pod = await self.kubelet.admit(name, limits)
-        for uuid in gpus_of(pod):
-            pid = next(self._pids)
-            cgroup = f"0::/kubepods/pod{pod.uid}/{pid:064x}\n"
-            write_atomically(self._proc / str(pid) / "cgroup", cgroup.encode())
-            self.nvml.processes[uuid] = self.nvml.processes.get(uuid, {}) | {pid: 3 * GIB}
+        envs = {key: value for edits in pod.answers.values() for key, value in edits.envs.items()}
+        for simulator in self.simulators.values():
+            simulator.start_container(pod.uid, envs)
         return pod
-
-
-def gpus_of(pod: Pod) -> list[str]:
-    return pod.answers[GPU].envs["NVIDIA_VISIBLE_DEVICES"].split(",") if GPU in pod.answers else []

@@ -4,11 +4,16 @@ import asyncio
 import re
 import time
 from collections.abc import Callable
+from typing import cast
 
 from agent.demo.kubelet import ADMISSION_WINDOW, Pod
-from agent.demo.node import DISK, GIB, GPU, SimulatedNode, gpus_of
+from agent.demo.node import SimulatedNode
 from agent.errors import AgentError
+from agent.plugins.lvm.simulator import SimulatedLvm
+from agent.plugins.vgpu.simulator import SimulatedNvml
 
+GIB = 2**30
+GPU, DISK = "nvidia.com/gpu", "carina.storage.io/ssd"
 READING_SECONDS = 0.8
 XID_PAGE_RETIRED = 63  # a fault that passes by itself
 
@@ -17,6 +22,8 @@ class Story:
     def __init__(self, node: SimulatedNode, say: Callable[[str], None]) -> None:
         self._node = node
         self._kubelet = node.kubelet
+        self._nvml = cast(SimulatedNvml, node.simulators["vgpu"].adapter)
+        self._lvm = cast(SimulatedLvm, node.simulators["lvm"].adapter)
         self._say = say
         self._chapters = 0
 
@@ -39,7 +46,9 @@ class Story:
             self._line(f"pod {pod.name} still holds {held}")
 
     async def _devices_appear(self) -> None:
-        await self._chapter("Devices appear: 2 GPUs cut in 4, a 100 GiB volume group, an FPGA")
+        await self._chapter(
+            "Devices appear: 2 GPUs in 4 slices each, a 100 GiB volume group, an FPGA"
+        )
         await self._kubelet.start()
         await self._kubelet.until(lambda: len(self._kubelet.lists) == 3)
         for resource in sorted(self._kubelet.lists):
@@ -53,12 +62,12 @@ class Story:
 
     async def _disk_fills(self) -> None:
         await self._chapter("An administrator makes a 20 GiB volume")
-        await self._change(DISK, lambda: self._node.lvm.create_volume("backup", 20 * GIB))
+        await self._change(DISK, lambda: self._lvm.create_volume("backup", 20 * GIB))
 
     async def _gpu_fails_and_recovers(self) -> None:
         (uuid,) = gpus_of(self._kubelet.pods["encoder"])
         await self._chapter(f"{_short(uuid)} reports XID {XID_PAGE_RETIRED}, a memory fault")
-        await self._change(GPU, lambda: self._node.nvml.raise_xid(uuid, XID_PAGE_RETIRED))
+        await self._change(GPU, lambda: self._nvml.raise_xid(uuid, XID_PAGE_RETIRED))
         await self._chapter("It stays quiet, passes a probe and is offered again")
         await self._kubelet.until(lambda: all(self._kubelet.lists[GPU].values()))
         self._show(GPU)
@@ -96,16 +105,18 @@ class Story:
         )
 
     def _show_pod(self, pod: Pod) -> None:
-        for resource, answer in pod.answers.items():
-            given = [f"{name}={_short(value)}" for name, value in answer.envs.items()][:1]
-            given += [
-                f"device node {node.container_path.split('/')[-1]}" for node in answer.devices
-            ]
+        for resource, edits in pod.answers.items():
+            given = [f"{name}={_short(value)}" for name, value in edits.envs.items()][:1]
+            given += [f"device node {node.container_path.split('/')[-1]}" for node in edits.devices]
             what = ", ".join(given) or "space is set aside for its volumes"
             self._line(f"pod {pod.name} gets {len(pod.ids[resource])} {_short(resource)}: {what}")
 
     def _line(self, text: str) -> None:
         self._say(f"   {text}")
+
+
+def gpus_of(pod: Pod) -> list[str]:
+    return pod.answers[GPU].envs["NVIDIA_VISIBLE_DEVICES"].split(",") if GPU in pod.answers else []
 
 
 def _short(text: str) -> str:

@@ -1,11 +1,11 @@
-"""Derives what kubelet is told from inventories, holdings and cordons. Pure.
+"""Derives what kubelet is told from inventories, allocations and cordons. Pure.
 
 Two promises are kept here, for every plugin and even while one is down:
 
-- Not yet seen is not broken. Held IDs whose hardware has not appeared stay Healthy for a
+- Late hardware is not broken hardware. Held IDs whose hardware has not appeared stay Healthy for a
   while, because kubelet retries a container but never a refused pod.
 - A setting never takes a device from a pod, and never oversells one. A device that is cordoned,
-  or held under another name or on other terms, drains: only its held IDs are listed.
+  or held under another name or another partitioning, drains: only its held IDs are listed.
 """
 
 from collections import defaultdict
@@ -72,7 +72,7 @@ class _Held(Struct, frozen=True):
 
 
 def owns(plugin: Plugin, allocation: Allocation) -> bool:
-    """Say whether the plugin answered for this holding, whatever it is set to serve now."""
+    """Say whether the plugin marked this allocation as its own, whatever it is set to serve now."""
     return mark(plugin.name, allocation.resource) in allocation.answer.annotations
 
 
@@ -85,40 +85,39 @@ def derive_lists(
     serves: Callable[[str], bool],
     awaited: Callable[[str], bool],
 ) -> dict[str, DeviceList]:
-    """Work out one plugin's offers, by resource.
+    """Work out one plugin's device lists, by resource.
 
-    `holdings` are the plugin's own. `serves` says whether the settings still name a resource,
+    `allocations` are the plugin's own. `serves` says whether the settings still name a resource,
     and `awaited` whether a device that is not in the inventory may yet appear.
     """
     if inventory.standby:
         return {}
-    held_shares = [
+    shares = [
         _Held(allocation, share)
         for allocation in allocations
         for share in plugin.stakes(allocation)
     ]
-    devices = [*inventory.devices, *_absent_devices(held_shares, inventory, serves, awaited)]
+    devices = [*inventory.devices, *_absent_devices(shares, inventory, serves, awaited)]
 
     states: dict[str, list[DeviceState]] = defaultdict(list)
     runs: dict[str, list[Run]] = defaultdict(list)
     held: dict[str, dict[str, Run]] = defaultdict(dict)
     for position, device in enumerate(devices):
         names = device.names
-        own = [held_share for held_share in held_shares if held_share.share.device in names]
+        own = [each for each in shares if each.share.device in names]
         cordoned = plugin.name in cordons or not names.isdisjoint(cordons)
         drain = "cordoned" if cordoned else _why_drain(device, own, serves)
-        state = _stand(device, own, drain, cordoned)
-        for resource in {device.resource, *(held_share.allocation.resource for held_share in own)}:
+        state = _state_of(device, own, drain, cordoned)
+        for resource in {device.resource, *(each.allocation.resource for each in own)}:
             states[resource].append(state)
         if not drain:
             runs[device.resource] += _device_runs(device)
         unseen = position >= len(inventory.devices)
-        for held_share in own:
-            health = _held_health(device, held_share.share, draining=bool(drain), unseen=unseen)
+        for each in own:
+            health = _held_health(device, each.share, draining=bool(drain), unseen=unseen)
             _hold(
-                held[held_share.allocation.resource],
-                Run(held_share.share.ids, health, device.numa_nodes),
-            )
+                held[each.allocation.resource],
+                Run(each.share.ids, health, device.numa_nodes))
 
     return {
         resource: DeviceList(
@@ -146,17 +145,15 @@ def held_only(device_list: DeviceList) -> DeviceList:
 
 
 def _absent_devices(
-    held_shares: Sequence[_Held],
+    shares: Sequence[_Held],
     inventory: Inventory,
     serves: Callable[[str], bool],
     awaited: Callable[[str], bool],
 ) -> Iterator[Device]:
     """Stand in for the hardware that pods hold and the inventory lacks."""
-    known = (
-        {name for device in inventory.devices for name in device.names} if held_shares else set()
-    )
-    for held_share in held_shares:
-        name, resource = held_share.share.device, held_share.allocation.resource
+    known = {name for device in inventory.devices for name in device.names} if shares else set()
+    for each in shares:
+        name, resource = each.share.device, each.allocation.resource
         if name in known:
             continue
         known.add(name)
@@ -165,29 +162,27 @@ def _absent_devices(
         yield Device(
             name=name,
             resource=resource,
-            terms=held_share.share.terms,
+            terms=each.share.terms,
             healthy=patient,
             reason="not found yet; its holders keep their IDs" if patient else "not found",
         )
 
 
-def _why_drain(device: Device, held_shares: Sequence[_Held], serves: Callable[[str], bool]) -> str:
-    for held_share in held_shares:
-        resource, terms = held_share.allocation.resource, held_share.share.terms
+def _why_drain(device: Device, shares: Sequence[_Held], serves: Callable[[str], bool]) -> str:
+    for each in shares:
+        resource, terms = each.allocation.resource, each.share.terms
         if resource != device.resource:
             return f"held as {resource}; becomes {device.resource} when its holders end"
         if not serves(resource):
             return f"{resource} is no longer served; it goes when its holders end"
         if terms != device.terms:
-            was = f"as {terms}" if terms else "on another plugin's terms"
+            was = f"as {terms}" if terms else "under another plugin's partitioning"
             return f"held {was}; becomes {device.terms} when its holders end"
     return ""
 
 
-def _stand(device: Device, held_shares: Sequence[_Held], drain: str, cordoned: bool) -> DeviceState:
-    allocations = tuple(
-        replace(held_share.allocation, ids=held_share.share.ids) for held_share in held_shares
-    )
+def _state_of(device: Device, shares: Sequence[_Held], drain: str, cordoned: bool) -> DeviceState:
+    allocations = tuple(replace(each.allocation, ids=each.share.ids) for each in shares)
     if not device.healthy:
         return DeviceState(device, Health.UNHEALTHY, device.reason, allocations, cordoned)
     health = Health.DRAINING if drain else Health.HEALTHY

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 
 class Device(Struct, frozen=True, kw_only=True):
-    """One physical device (a GPU, a pool, a card or its port) as the settings cut it.
+    """One physical device (a GPU, a pool, a card or its port) as the settings partition it.
 
     A plugin describes hardware only. Cordons, draining and the IDs of hardware that has
-    not appeared yet are worked out in `offers`.
+    not appeared yet are worked out in `lists`.
     """
 
     name: str
@@ -22,11 +22,11 @@ class Device(Struct, frozen=True, kw_only=True):
     reason: str = ""
     """Why the device is unhealthy, left out or partly withheld."""
     terms: str = ""
-    """How the device is cut, in words ("4 slices"). A holder on other terms makes it drain."""
+    """Its partitioning, in words ("4 slices"). A holder under another one makes it drain."""
     numa_nodes: tuple[int, ...] = ()
     description: str = ""
     aliases: tuple[str, ...] = ()
-    """Other names by which a cordon or a stake may mean this device."""
+    """Other names by which a cordon or a `DeviceShare` may mean this device."""
     lasting_name: str = ""
     """The name that a cordon is stored under, where `name` may not outlast a reboot."""
 
@@ -82,27 +82,28 @@ class Allocation(Struct, frozen=True, kw_only=True):
     resource: str
     ids: tuple[str, ...]
     answer: ContainerEdits = ContainerEdits()
+    """What Allocate answered, as kubelet has stored it."""
     namespace: str = ""
     pod: str = ""
     """Empty, like `namespace`, until kubelet or the API server has named the pod."""
 
 
 class DeviceShare(Struct, frozen=True, kw_only=True):
-    """The part of a holding that lies on one physical device."""
+    """The part of an allocation that lies on one physical device."""
 
     device: str
     """A name or alias of the device that is really used, whichever one the IDs name."""
     ids: tuple[str, ...]
     terms: str = ""
-    """How the device was cut when the IDs were given out; compared with `Device.terms`."""
+    """The device's partitioning when the IDs were given out; compared with `Device.terms`."""
     unconditional: bool = False
     """The IDs stay Healthy whatever becomes of the device, as a reservation of space does."""
 
 
 def mark(plugin: str, resource: str) -> str:
-    """The annotation key under which an answer records its terms.
+    """The annotation key under which container edits may record their partitioning.
 
-    It tells our answers from another plugin's after a resource is renamed or switched off.
+    Kubelet's checkpoint then keeps it for the plugin, for as long as the pod holds the IDs.
     Kubelet merges the annotations of a container's resources, so each has its own key.
     """
     return f"device-agent/{plugin}.{resource.replace('/', '_')}"

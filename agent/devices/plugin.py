@@ -1,16 +1,24 @@
-"""What a plugin is. It knows devices; sockets, gRPC and retries belong to the plugin host."""
+"""What a plugin is. It knows devices; sockets, gRPC and retries belong to the front ends."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol, runtime_checkable
 
 from agent.devices.model import Allocation, ContainerEdits, DeviceShare, Inventory
+from agent.settings.types import Section
 
 
-class PluginSettings(Protocol):
-    """What every plugin's section of the configuration has."""
+class PluginSection(Section, frozen=True):
+    """A plugin's section of the configuration."""
 
-    @property
-    def enabled(self) -> bool: ...
+    enabled: bool = True
+
+    def names_resource(self, resource: str) -> bool:
+        """Say whether these settings give the plugin a resource of this name."""
+        return False
+
+    def exclusive_resources(self) -> Mapping[str, str]:
+        """The resources that no other plugin's settings may name, by the key that sets each."""
+        return {}
 
 
 class Plugin(Protocol):
@@ -25,17 +33,17 @@ class Plugin(Protocol):
     async def run(self, publish: Callable[[Inventory], None]) -> None:
         """Publish the whole inventory, as soon as it is known and again after each change.
 
-        The checkpoint's holdings are on the bus by now: put back whatever their answers name
-        before publishing. After a crash this is called again, on the same object.
+        The checkpoint's allocations are on the bus by now: put back whatever their container edits
+        name before publishing. After a crash this is called again, on the same object.
         """
 
     def serves(self, resource: str) -> bool:
         """Say whether the settings give this plugin the resource, found yet or not."""
 
     def stakes(self, allocation: Allocation) -> Sequence[DeviceShare]:
-        """Say which devices a holding occupies, from its IDs and its stored answer alone.
+        """Say which devices an allocation occupies, from its IDs and its container edits alone.
 
-        Together the stakes cover all of its IDs. The answer may be another plugin's.
+        Together the shares cover all of its IDs. The edits may be another plugin's.
         """
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:

@@ -1,4 +1,4 @@
-"""The loops around `offers`: from each plugin to its inventory, and from those to the offers."""
+"""Keeps the device lists on the bus in line with inventories, allocations and cordons."""
 
 import asyncio
 from collections.abc import Collection, Mapping
@@ -29,7 +29,7 @@ class ListPublisher:
         self._derived: dict[str, tuple[object, dict[str, DeviceList]]] = {}
 
     async def covers(self, runners: Collection[PluginRunner]) -> None:
-        """Wait until these plugins answer, and the offers on the bus include theirs."""
+        """Wait until these plugins answer, and the device lists on the bus include theirs."""
         for runner in runners:
             await runner.published.wait()
         async for covered in self._covered:
@@ -39,7 +39,8 @@ class ListPublisher:
     async def run(self) -> None:
         bus, loop = self._bus, asyncio.get_running_loop()
         await self._grace.load()
-        changed, unsaved = subscribe(bus.inventories, bus.allocations, bus.cordons), Wakeup()
+        changed = subscribe(bus.inventories, bus.allocations, bus.cordons, bus.former_holders)
+        unsaved = Wakeup()
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._save_grace(unsaved))
             while True:
@@ -65,41 +66,46 @@ class ListPublisher:
         bus = self._bus
         inventory = bus.inventories.value[plugin.name]
         graces = self._grace.open_graces()
-        sources = (plugin, inventory, bus.allocations.value, bus.cordons.value, graces)
+        topics = (bus.allocations.value, bus.cordons.value, bus.former_holders.value)
+        sources = (plugin, inventory, topics, graces)
         if self._derived.get(plugin.name, (None,))[0] != sources:
             self._derived[plugin.name] = sources, self._derive(plugin, inventory)
         return self._derived[plugin.name][1]
 
     def _derive(self, plugin: Plugin, inventory: Inventory) -> dict[str, DeviceList]:
-        """A plugin that fails here keeps its last offers, and spoils no other's."""
-        before = {r: o for r, o in self._bus.device_lists.value.items() if o.plugin == plugin.name}
+        """A plugin that fails here keeps its last lists, and spoils no other's."""
+        bus = self._bus
+        before = {r: old for r, old in bus.device_lists.value.items() if old.plugin == plugin.name}
 
         def serves(resource: str) -> bool:
             return self._registry.is_enabled(plugin.name) and plugin.serves(resource)
 
         # Once a resource is switched off, its later holders are some other plugin's business.
         states = (state for device_list in before.values() for state in device_list.states)
-        listed = {(h.pod_uid, h.resource) for state in states for h in state.allocations}
+        listed = {(a.pod_uid, a.resource) for state in states for a in state.allocations}
+        listed |= {
+            (h.pod_uid, h.resource) for h in bus.former_holders.value if h.plugin == plugin.name
+        }
 
         def is_its(allocation: Allocation) -> bool:
             known = (allocation.pod_uid, allocation.resource) in listed
             return known or serves(allocation.resource) or owns(plugin, allocation)
 
         awaited = partial(self._grace.is_awaited, looked=not inventory.pending)
-        allocations = filter(is_its, self._bus.allocations.value)
-        cordons = self._bus.cordons.value.names
+        allocations = filter(is_its, bus.allocations.value)
+        cordons = bus.cordons.value.names
         try:
             return derive_lists(
                 plugin, inventory, allocations, cordons, serves=serves, awaited=awaited
             )
         except Exception:
-            log.exception("offers not updated", plugin=plugin.name)
+            log.exception("device lists not updated", plugin=plugin.name)
             return before
 
 
 def _log_changes(old: Mapping[str, DeviceList], new: Mapping[str, DeviceList]) -> None:
-    """Log each device whose standing has changed."""
-    before = {s.device.name: (s.health, s.cordoned) for o in old.values() for s in o.states}
+    """Log each device whose state has changed."""
+    before = {s.device.name: (s.health, s.cordoned) for each in old.values() for s in each.states}
     for device_list in new.values():
         for state in device_list.states:
             if before.get(state.device.name) != (state.health, state.cordoned):

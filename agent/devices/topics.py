@@ -16,6 +16,14 @@ class Cordons(Struct, frozen=True):
     """How often each name was uncordoned. A fault ends when its device's count moves on."""
 
 
+class Holder(Struct, frozen=True, rename="camel"):
+    """A pod that has IDs of a resource from one of our plugins."""
+
+    plugin: str
+    resource: str
+    pod_uid: str
+
+
 class KubeletStart(Struct, frozen=True):
     """One life of kubelet, known by its registration socket."""
 
@@ -38,6 +46,9 @@ class Bus:
         self.device_lists: Topic[Mapping[str, DeviceList]] = Topic({})
         """Derived from the three above: what kubelet is told, by resource."""
 
+        self.former_holders: Topic[frozenset[Holder]] = Topic(frozenset())
+        """From the stored state: the pods that our plugins served before this start."""
+
         self.kubelet: Topic[KubeletStart | None] = Topic(None)
         """From the socket watcher. None while there is no socket."""
 
@@ -45,9 +56,9 @@ class Bus:
         """From `allocations`: kubelet has started but not yet taken its pods back."""
 
         self.resends: Topic[int] = Topic(0)
-        """From `allocations`: how often kubelet's checkpoint has seemed to hold ended pods.
+        """From `allocations`: counts the requests to send the device lists again.
 
-        Kubelet rewrites the file after each device list, so the plugin host sends one again.
+        Kubelet rewrites its checkpoint after each list, and so drops the pods that have ended.
         """
 
         self.node_annotations: Topic[Mapping[str, str] | None] = Topic(None)

@@ -10,10 +10,9 @@ from agent.aio.threads import in_thread
 from agent.cluster import credentials, identity
 from agent.cluster.client import Client, connect
 from agent.cluster.errors import ApiError, ForbiddenError, NoCredentialsError, NotFoundError
-from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, Json, Kind
+from agent.cluster.kinds import NODES, PODS, Json, Kind
 from agent.cluster.runtime.manifests import Requirements, Rule
 from agent.config import Config
-from agent.controllers.node_resource.objects import DEVICES, TOPOLOGIES
 from agent.manager.findings import Check, Finding
 
 DEADLINE_SECONDS = 10
@@ -46,9 +45,7 @@ async def look(config: Config, requirements: Requirements) -> Seen:
 
 
 def _without_credentials(config: Config, cause: str) -> Finding:
-    wanted = config.controllers
-    needed = wanted.node_resource.enabled or wanted.operator.enabled or wanted.fpga_webhook.enabled
-    if needed or config.kubeconfig:
+    if config.cannot_do_without("cluster") or config.kubeconfig:
         return api.problem(cause, "join the cluster, or set `kubeconfig` to a file that exists")
     return api.warning(
         f"{cause}, so devices are served but the Node gets no labels, condition or Events",
@@ -73,8 +70,8 @@ async def _ask(
     if kubelet_node not in (None, node):
         text = f"{found.source} is for Node {kubelet_node!r}, and nodeName is {node!r}"
         findings.append(api.problem(text, "take nodeName out of the configuration"))
-    rules = [rule for rule in requirements.rules if not _can_do_without(rule.kind, config)]
-    if kubelet_node and config.controllers.node_resource.scope == "node":
+    rules = [rule for rule in requirements.rules if not rule.optional]
+    if kubelet_node and not _serves_all_nodes(config):
         rules = _as_kubelet(rules, kubelet_node)
     if denied := await _denied(client, rules):
         remedy = (
@@ -91,11 +88,8 @@ async def _ask(
     return Seen(findings or [good], *versions)
 
 
-def _can_do_without(kind: Kind, config: Config) -> bool:
-    """With its own measurements and rules, `nodeResource` works on whatever it may read."""
-    settings = config.controllers.node_resource
-    optional = kind in (DEVICES, TOPOLOGIES) or (kind == CONFIG_MAPS and settings.colocation)
-    return bool(optional) and settings.source == "local"
+def _serves_all_nodes(config: Config) -> bool:
+    return any(e.serves_all_nodes(config.settings_of(e)) for e in config.enabled_controllers())
 
 
 def _as_kubelet(rules: Sequence[Rule], node: str) -> list[Rule]:

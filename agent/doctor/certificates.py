@@ -12,6 +12,7 @@ from agent.errors import AgentError
 from agent.manager.findings import Check, Finding
 from agent.tls import x509
 from agent.tls.serving import ServingCertificate
+from agent.webhooks.settings import WebhookServerSettings
 
 NOTICE = timedelta(days=14)  # kubelet renews a one-year certificate with over a month to go
 
@@ -26,20 +27,17 @@ async def check(config: Config) -> list[Finding]:
         found = await in_thread(lambda: credentials.load(config.kubeconfig), name="credentials")
         subject = f"the client certificate of {found.source}"
         findings += _expiry(subject, found.certificate, "renew it; the agent picks it up by itself")
-    http, controllers = config.http, config.controllers
+    http = config.http
     if http.cert_file and http.key_file:
         remedy = "put a valid pair at http.certFile and http.keyFile"
         findings += await _pair(http.cert_file, http.key_file, remedy)
-    if controllers.operator.enabled or controllers.fpga_webhook.enabled:
-        findings += await _webhooks(config)
+    if server := config.running_webhook_server():
+        findings += await _webhooks(server, needed=config.cannot_do_without("webhook_server"))
     return findings
 
 
-async def _webhooks(config: Config) -> list[Finding]:
-    server = config.controllers.webhook_server
+async def _webhooks(server: WebhookServerSettings, *, needed: bool) -> list[Finding]:
     if not (server.cert_file and server.key_file):
-        # The operator also works without its webhooks.
-        needed = config.controllers.fpga_webhook.enabled
         make = certificates.problem if needed else certificates.warning
         return [make("no webhook is served, as controllers.webhookServer has no certFile", _ISSUE)]
     findings = await _pair(server.cert_file, server.key_file, _ISSUE)

@@ -3,13 +3,17 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from agent.aio.threads import in_thread
 from agent.cluster.runtime.manifests import Requirements
 from agent.config import Config, load_config
-from agent.doctor import api, certificates, devices, kubelet, process, runtime, service
+from agent.devices.checks import Seen
+from agent.doctor import api, certificates, kubelet, process, service
+from agent.doctor.plugins import checks_of_plugins, look_at_hardware
+from agent.doctor.runtime import check_runtime
 from agent.errors import AgentError, ConfigError, describe
 from agent.host.files import unwritable
 from agent.kubelet.sockets import KUBELET_SOCKET
@@ -40,13 +44,13 @@ async def examine(
     status, about_agent = process.ask_agent(config)
     running = status is not None or must_fix(about_agent)  # one that hangs keeps its ports
     kubelet_pid = kubelet.listener(config.kubelet.device_plugin_dir / KUBELET_SOCKET)
-    server, gpus, pools, cards = await asyncio.gather(
+    plugins = checks_of_plugins(config)
+    server, hardware = await asyncio.gather(
         _bounded("api", api.look(config, collect_requirements(config)), api.Seen),
-        _bounded("vgpu", in_thread(lambda: devices.gpus(config), name="vgpu"), devices.Seen),
-        _bounded("lvm", devices.pools(config), devices.Seen),
-        _bounded("fpga", in_thread(lambda: devices.cards(config), name="fpga"), devices.Seen),
+        asyncio.gather(*(_bounded(each.name, look_at_hardware(each), Seen) for each in plugins)),
     )
-    found = [*gpus.devices, *pools.devices, *cards.devices, *process.listed_devices(status)]
+    seen = dict(zip(plugins, hardware, strict=True))
+    found = [*(d for each in hardware for d in each.devices), *process.listed_devices(status)]
     findings = [
         _about_file(config_file),
         *await _blocking("service", lambda: service.check(config_file, kubelet_pid)),
@@ -54,15 +58,22 @@ async def examine(
         *await _blocking("agent", lambda: process.check_host(config, running=running)),
         *await _bounded("kubelet", kubelet.check(config, server.kubelet_version), list),
         *await _blocking("rivals", lambda: kubelet.check_rivals(config, found)),
-        *gpus.findings,
-        *pools.findings,
-        *cards.findings,
-        *await _blocking("runtime", lambda: runtime.check(config, gpus, cards, server.runtime)),
-        *await _blocking("cgroups", lambda: runtime.check_cgroups(config)),
+        *(finding for each in hardware for finding in each.findings),
+        *await _blocking("runtime", lambda: check_runtime(seen, config.host.proc, server.runtime)),
+        *await _check_controllers(config),
         *server.findings,
         *await _bounded("certificates", certificates.check(config), list),
     ]
     return findings + (process.check_status(status, findings) if status else [])
+
+
+async def _check_controllers(config: Config) -> list[Finding]:
+    findings = []
+    for entry in config.enabled_controllers():
+        if entry.checks:
+            check = partial(entry.checks, config.settings_of(entry), config.paths)
+            findings += await _blocking(entry.name, check)
+    return findings
 
 
 def _about_file(config_file: Path) -> Finding:

@@ -9,26 +9,25 @@ import re
 import socket
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from agent.config import Config
+from agent.devices.checks import PluginChecks
 from agent.devices.model import Device
+from agent.doctor.plugins import checks_of_plugins
 from agent.errors import AgentError
 from agent.host.peer import peer_of
 from agent.kubelet.checkpoint import FILE_NAME, Checkpoint
 from agent.kubelet.pod_resources import PodResources
 from agent.kubelet.sockets import KUBELET_SOCKET
 from agent.manager.findings import Check, Finding
-from agent.plugins.fpga import names as fpga
-from agent.plugins.lvm.capacity import number_of
-from agent.plugins.vgpu import predecessor
-from agent.plugins.vgpu.partitioning import gpu_named_by
-from agent.service.starter import find_other_pod_resources_socket
+from agent.service.first_config import find_other_pod_resources_socket
 
 OLDEST_VERSION = (1, 30)
 
-_OUR_SOCKET = re.compile(r"[a-z]+-[0-9a-f]{8}\.sock")
+_OUR_SOCKET = re.compile(r"[a-z0-9_]+-[0-9a-f]{8}\.sock")
 
 kubelet, rivals = Check("kubelet"), Check("rivals")
 
@@ -46,7 +45,7 @@ def listener(path: Path) -> int | None:
 
 async def check(config: Config, version: str) -> list[Finding]:
     settings = config.kubelet
-    if not any(plugin.enabled for plugin in msgspec.structs.astuple(config.plugins)):
+    if not config.enabled_plugins():
         return [kubelet.ok("not needed, as every plugin is switched off")]
     path = settings.device_plugin_dir / KUBELET_SOCKET
     if listener(path) is None:
@@ -85,11 +84,11 @@ def check_rivals(config: Config, devices: Sequence[Device]) -> list[Finding]:
         and (pid := listener(path)) is not None
     }
     registered = _registered_ids(directory / FILE_NAME) if others else {}
-    findings = []
+    findings, plugins = [], checks_of_plugins(config)
     for resource in sorted({device.resource for device in devices}):
         ours = [device for device in devices if device.resource == resource]
-        suspects = [name for name in others if _is_usual_socket(name, resource, ours)]
-        if not suspects and _any_foreign(registered.get(resource) or (), devices):
+        suspects = [name for name in others if _is_usual_socket(name, resource, ours, plugins)]
+        if not suspects and _any_foreign(registered.get(resource) or (), devices, plugins):
             suspects = list(others)
         if suspects:
             where = " or ".join(f"{name} (process {others[name]})" for name in suspects)
@@ -98,19 +97,22 @@ def check_rivals(config: Config, devices: Sequence[Device]) -> list[Finding]:
     return findings or [rivals.ok("no other plugin serves one of our resource names")]
 
 
-def _is_usual_socket(name: str, resource: str, devices: Sequence[Device]) -> bool:
+def _is_usual_socket(
+    name: str, resource: str, devices: Sequence[Device], plugins: Sequence[PluginChecks[Any]]
+) -> bool:
     """Kubelet does not tell who serves what, but the plugins that we replace have their habits."""
-    if name in predecessor.SOCKETS:
-        return resource in predecessor.RESOURCES
-    if resource.startswith(fpga.PREFIX):
-        return name.startswith(fpga.DOMAIN)
     stems = {resource.replace("/", "-"), *(device.name for device in devices)}
-    return name.removesuffix(".sock") in stems
+    return name.removesuffix(".sock") in stems or any(
+        plugin.is_rival_socket(name, resource) for plugin in plugins
+    )
 
 
-def _any_foreign(ids: Sequence[str], devices: Sequence[Device]) -> bool:
+def _any_foreign(
+    ids: Sequence[str], devices: Sequence[Device], plugins: Sequence[PluginChecks[Any]]
+) -> bool:
     names = {name for device in devices for name in device.names}
-    return any(not number_of(each) and gpu_named_by(each) not in names for each in ids)
+    unknown = set(ids).difference(names, *(device.ids for device in devices))
+    return any(not any(plugin.is_own_id(each, names) for plugin in plugins) for each in unknown)
 
 
 class _Data(msgspec.Struct, rename="pascal"):

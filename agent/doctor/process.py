@@ -45,10 +45,8 @@ def check_host(config: Config, *, running: bool) -> Iterator[Finding]:
     if running:
         return  # the ports are then its own, and it says if it could not have them
     addresses = {"http.listen": config.http.listen}
-    controllers = config.controllers
-    has_webhooks = controllers.operator.enabled or controllers.fpga_webhook.enabled
-    if has_webhooks and controllers.webhook_server.cert_file:
-        addresses["controllers.webhookServer.listen"] = controllers.webhook_server.listen
+    if (server := config.running_webhook_server()) and server.cert_file:
+        addresses["controllers.webhookServer.listen"] = server.listen
     for key, address in addresses.items():
         yield from _port(key, address)
 

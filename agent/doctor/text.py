@@ -9,7 +9,7 @@ _STYLES: dict[Level, Style] = {"ok": "green", "warning": "yellow", "problem": "r
 
 
 def render_findings(findings: Sequence[Finding], *, colour: bool) -> str:
-    return paint([*_table(findings), [], [(_verdict(findings), "bold")]], colour=colour)
+    return paint([*_table(findings), [], [(_summary(findings), "bold")]], colour=colour)
 
 
 def _table(findings: Sequence[Finding]) -> Iterator[Line]:
@@ -21,7 +21,7 @@ def _table(findings: Sequence[Finding]) -> Iterator[Line]:
             yield [f"{'':7}  {'':{width}}  ", (f"-> {finding.remedy}", "bold")]
 
 
-def _verdict(findings: Sequence[Finding]) -> str:
+def _summary(findings: Sequence[Finding]) -> str:
     levels = [finding.level for finding in findings]
     counts = [
         f"{count} {level}{'' if count == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""Keeps the running parts in line with the configuration, restarting only those that changed."""
+"""Keeps the components in line with the configuration, restarting only those that changed."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar
@@ -30,7 +30,7 @@ class Components:
     async def keep(self, name: str, build: Callable[A, P], *args: A.args, **kwargs: A.kwargs) -> P:
         """Run `build(*args)`, unless what runs under this name was built from equal ones.
 
-        A part that is an argument of another thus takes that one with it when it is rebuilt.
+        So when a component is rebuilt, each one that has it as an argument is rebuilt too.
         """
         recipe = (build, args, kwargs)
         if self._recipes.get(name) != recipe:

@@ -1,4 +1,4 @@
-"""What a check has found, and how that is shown."""
+"""What a check of `doctor` has found."""
 
 from collections.abc import Sequence
 from typing import Literal

@@ -1,6 +1,7 @@
-"""How a part explains itself to `status` and `/readyz`.
+"""How a component explains itself to `status` and `/readyz`.
 
-Any part may have a method `report() -> Report`. It is called at any time, and answers from memory.
+Any component may have a method `report() -> Report`. It is called at any time, so it
+answers from memory.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from msgspec import Struct
 
 class Report(Struct, frozen=True, kw_only=True, rename="camel"):
     summary: str = ""
-    """One line: what the part is doing."""
+    """One line: what the component is doing."""
     waiting_for: str = ""
     """What keeps the agent from being ready, if anything ("the first list of pods")."""
     warnings: tuple[str, ...] = ()

@@ -1,4 +1,4 @@
-"""Runs each part as a task. One that fails is logged, shown as down and started again."""
+"""Runs each component as a task. One that fails is logged, shown as down and started again."""
 
 import asyncio
 from collections.abc import Callable, Coroutine
@@ -9,11 +9,12 @@ import structlog
 
 from agent.aio.backoff import Backoff
 from agent.errors import AgentError, describe
+from agent.notice import Notice
 
 log = structlog.get_logger()
 
 STOP_SECONDS = 1.5  # of the 2 s within which SIGTERM ends the process
-STEADY_SECONDS = 1.0  # a part that fails at once, again and again, is never shown as up
+STEADY_SECONDS = 1.0  # a component that keeps failing at once is never shown as up
 
 Run = Callable[[], Coroutine[Any, Any, None]]
 
@@ -31,14 +32,14 @@ class Supervisor:
         self._tasks: dict[str, asyncio.Task[None]] = {}
 
     def start(self, name: str, run: Run) -> None:
-        """Run a part until it is stopped. A part that returns has failed too."""
+        """Run a component until it is stopped. A component that returns has failed too."""
         if name in self._tasks:
             raise ValueError(f"{name} is already running")
         state = self.states[name] = ComponentState()
         self._tasks[name] = asyncio.create_task(_keep_running(name, run, state), name=name)
 
     async def stop(self, *names: str) -> None:
-        """Cancel those of the parts that run, all at once, and wait a bounded time for them."""
+        """Cancel those that run, all at once, and wait a bounded time for them."""
         tasks = [self._tasks.pop(name) for name in names if name in self._tasks]
         for task in tasks:
             del self.states[task.get_name()]
@@ -55,12 +56,13 @@ class Supervisor:
 
 async def _keep_running(name: str, run: Run, state: ComponentState) -> None:
     backoff = Backoff(0.1, 15, calm=60)
+    notice = Notice("component failed; starting it again", field="error", part=name)
     while True:
         failure = await _run_once(name, run, state)
         delay, error = backoff.next(), describe(failure)
-        if error != state.error:
-            trace = None if _is_understood(failure) else failure
-            log.error("component failed; starting it again", part=name, error=error, exc_info=trace)
+        if not state.error:
+            notice.clear()
+        notice.set(error, level="error", exc_info=None if _is_understood(failure) else failure)
         state.up, state.error = False, error
         state.restarts += 1
         del failure  # its traceback keeps the failed run's objects alive

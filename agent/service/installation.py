@@ -14,7 +14,7 @@ from agent.config import load_config
 from agent.errors import AgentError
 from agent.host.files import write_atomically
 from agent.service import program, unit
-from agent.service.starter import starter_config, survey_host
+from agent.service.first_config import first_config
 from agent.service.steps import Step
 from agent.service.systemctl import (
     is_active,
@@ -62,7 +62,7 @@ def _configuration(config_file: Path) -> Iterator[Step]:
     if not _is_missing(config_file):
         load_config(config_file)
         return
-    text = starter_config(survey_host())
+    text = first_config()
     yield Step(f"write {config_file}", lambda: write_atomically(config_file, text.encode()), text)
 
 

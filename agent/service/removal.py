@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 from collections import Counter
 
+from agent.catalog import PLUGINS
 from agent.config import Config
+from agent.devices.model import Allocation, mark
 from agent.errors import AgentError
 from agent.service import unit
 from agent.service.steps import Step
@@ -38,9 +40,7 @@ def describe_holders(config: Config) -> list[str]:
 async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
     from agent.kubelet.checkpoint import Checkpoint
     from agent.kubelet.pod_resources import PodResources
-    from agent.plugins.fpga.names import PREFIX
 
-    ours = config.plugins.vgpu.resource_names | {p.resource for p in config.plugins.lvm.pools}
     allocations, listing = None, None
     with contextlib.suppress(AgentError):
         allocations = await Checkpoint(config.kubelet.device_plugin_dir).read()
@@ -49,12 +49,18 @@ async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
     for allocation in allocations or ():
         # The checkpoint keeps pods that have ended, so kubelet's own list decides if there is one.
         pod = listing and listing.holders.get((allocation.resource, allocation.ids[0]))
-        if (allocation.resource in ours or allocation.resource.startswith(PREFIX)) and (
-            pod or not listing
-        ):
+        if _is_ours(allocation, config) and (pod or not listing):
             name = "/".join(pod) if pod else f"pod {allocation.pod_uid}"
             held[f"{name} ({allocation.container})", allocation.resource] += len(allocation.ids)
     return held
+
+
+def _is_ours(allocation: Allocation, config: Config) -> bool:
+    return any(
+        config.settings_of(entry).names_resource(allocation.resource)
+        or mark(entry.name, allocation.resource) in allocation.answer.annotations
+        for entry in PLUGINS
+    )
 
 
 def _remove_unit() -> None:

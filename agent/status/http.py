@@ -8,6 +8,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from agent.errors import AgentError
+from agent.notice import Notice
 from agent.status.overview import Overview
 from agent.status.settings import HttpSettings
 from agent.telemetry.metrics import Metrics
@@ -77,13 +78,11 @@ class HttpServer:
 
 
 async def _follow(certificate: ServingCertificate) -> None:
-    problem = ""
+    problem = Notice("keeping the last certificate")
     while True:
         await asyncio.sleep(CERTIFICATE_CHECK_SECONDS)
         try:
             await certificate.refresh()
-            problem = ""
+            problem.clear()
         except CertificateError as error:
-            if str(error) != problem:
-                log.warning("keeping the last certificate", reason=str(error))
-            problem = str(error)
+            problem.set(str(error))

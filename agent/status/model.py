@@ -119,8 +119,8 @@ def _describe_device(state: DeviceState, device_list: DeviceList) -> DeviceStatu
         capacity=max(len(device.ids) + len(device.withheld), held),
         held=held,
         holders=tuple(
-            HolderStatus(h.namespace, h.pod, h.pod_uid, h.container, len(h.ids))
-            for h in allocations
+            HolderStatus(a.namespace, a.pod, a.pod_uid, a.container, len(a.ids))
+            for a in allocations
         ),
     )
 

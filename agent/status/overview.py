@@ -106,8 +106,11 @@ class Overview:
             "devices",
             "IDs listed to kubelet. Draining ones count as unhealthy.",
             ["resource", "health"],
-            [((name, "healthy"), o.healthy) for name, o in device_lists.items()]
-            + [((name, "unhealthy"), o.capacity - o.healthy) for name, o in device_lists.items()],
+            [((name, "healthy"), each.healthy) for name, each in device_lists.items()]
+            + [
+                ((name, "unhealthy"), each.capacity - each.healthy)
+                for name, each in device_lists.items()
+            ],
         )
         yield gauge_family(
             "registered",
@@ -128,9 +131,10 @@ class Overview:
             states.items(),
         )
         held: Counter[tuple[str, ...]] = Counter()
-        for h in self._bus.allocations.value:
-            if h.resource in device_lists:
-                held[h.resource, h.namespace, h.pod or h.pod_uid, h.container] += len(h.ids)
+        for each in self._bus.allocations.value:
+            if each.resource in device_lists:
+                pod = each.pod or each.pod_uid
+                held[each.resource, each.namespace, pod, each.container] += len(each.ids)
         yield gauge_family(
             "container_devices",
             "IDs that a container holds. A pod whose name is not known yet goes by its UID.",
@@ -142,13 +146,13 @@ class Overview:
         states = self._components.supervisor.states.items()
         yield gauge_family(
             "component_up",
-            "1 while a part of the agent runs, 0 while it waits to be started again.",
+            "1 while a component of the agent runs, 0 while it waits to be started again.",
             ["component"],
             (([name], state.up) for name, state in states),
         )
         yield counter_family(
             "component_restarts_total",
-            "How often a part failed and was started again.",
+            "How often a component failed and was started again.",
             ["component"],
             (([name], state.restarts) for name, state in states),
         )

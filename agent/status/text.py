@@ -113,7 +113,7 @@ def _about_plugin(plugin: PluginStatus, resources: Sequence[ResourceStatus]) -> 
 
 
 def _components(components: Sequence[ComponentStatus]) -> Iterator[Line]:
-    """A part that works and has nothing to say is left out."""
+    """A component that works and has nothing to say is left out."""
     telling = {
         component.name: spans for component in components if (spans := _about_component(component))
     }

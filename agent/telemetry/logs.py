@@ -71,7 +71,7 @@ class _Writer:
         prefix = f"<{_LEVELS.get(level, 3)}>" if self._journal else ""
 
         def write(text: str) -> None:
-            with contextlib.suppress(OSError):  # a full disk or a closed pipe must fail no part
+            with contextlib.suppress(OSError):  # a full disk or a closed pipe must fail nothing
                 sys.stderr.write("".join(f"{prefix}{line}\n" for line in text.split("\n")))
 
         return write

@@ -26,7 +26,7 @@ M = TypeVar("M", Counter, Gauge, Histogram)
 
 
 class Metrics:
-    """Asking twice for one name gives one metric, so counts outlast the restart of a part."""
+    """Asking twice for one name gives one metric, so counts outlast a component's restart."""
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]

@@ -6,6 +6,7 @@ import contextlib
 from agent.aio.topic import Topic
 from agent.controllers.allocations.controller import Allocations
 from agent.demo.kubelet import SimulatedKubelet
+from agent.devices.holders import Holders
 from agent.devices.model import Allocation, ContainerEdits, Device, DeviceShare, Inventory, mark
 from agent.devices.publisher import ListPublisher
 from agent.devices.registry import PluginRegistry, PluginRunner
@@ -20,7 +21,7 @@ TOYS = "example.com/toy"
 
 
 def toy(name, count=2, resource=TOYS, **fields):
-    """A device cut into `count` IDs, `<name>-<n>`."""
+    """A device in `count` IDs, `<name>-<n>`."""
     ids = tuple(f"{name}-{n}" for n in range(count))
     return Device(name=name, resource=resource, ids=ids, terms=f"{count} parts", **fields)
 
@@ -86,11 +87,13 @@ class ToyNode:
             bus,
             metrics,
         )
+        self.holders = await keep("holders", Holders, self.root / "state", bus)
         await keep("offers", ListPublisher, self.root / "run", grace, self.registry, bus)
         self.host = await keep(
             "host", DevicePluginManager, self.directory, NodeLock(), self.registry, bus, metrics
         )
         await self.allocations.loaded.wait()
+        await self.holders.loaded.wait()
         for plugin in plugins:
             await self.run_plugin(plugin)
 

@@ -30,6 +30,8 @@ class Rule(msgspec.Struct, frozen=True):
     subresource: str = ""
     namespace: str = ""
     names: tuple[str, ...] = ()
+    optional: bool = False
+    """The controller also works without it, so `doctor` does not insist."""
 
 
 class Webhook(msgspec.Struct, frozen=True):

@@ -7,6 +7,7 @@ from agent.cluster.errors import NotFoundError
 from agent.cluster.kinds import NODES, Json
 from agent.cluster.records import Node
 from agent.controllers.node_report.plan import CONDITION, label_changes, own_labels
+from agent.controllers.node_report.settings import NodeReportSettings
 
 
 async def unpublish(client: Client, node_name: str) -> list[str]:
@@ -24,3 +25,10 @@ async def unpublish(client: Client, node_name: str) -> list[str]:
     if removed:
         await client.patch(NODES, node_name, patch, subresource="status", style=Patch.STRATEGIC)
     return removed
+
+
+async def clean_up(
+    client: Client, _settings: NodeReportSettings, node_name: str, *, force: bool
+) -> list[str]:
+    removed = await unpublish(client, node_name)
+    return [f"Node {node_name}: removed {', '.join(removed)}"] if removed else []

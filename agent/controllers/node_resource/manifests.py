@@ -37,11 +37,15 @@ def requirements(settings: NodeResourceSettings) -> Requirements:
         Rule(PODS, WATCH),
     ]
     namespace, _, name = settings.config_map.partition("/")
+    # With its own measurements and rules, the controller works on whatever it may read.
+    local = settings.source == "local"
     for kind in watched_kinds(settings):
         if kind is CONFIG_MAPS:
-            rules += [Rule(kind, WATCH, namespace=namespace, names=(name,)), event_rule(namespace)]
+            optional = local and settings.colocation is not None
+            rules.append(Rule(kind, WATCH, namespace=namespace, names=(name,), optional=optional))
+            rules.append(event_rule(namespace))
         else:
-            rules.append(Rule(kind, WATCH))
+            rules.append(Rule(kind, WATCH, optional=local))
     if settings.scope == "cluster":
         rules += lease_rules(*LEASE)
     return Requirements(tuple(rules))

@@ -64,6 +64,21 @@ async def unpublish(
     return [removal for removal in removals if removal.removed or removal.kept]
 
 
+async def clean_up(
+    client: Client, settings: NodeResourceSettings, node_name: str, *, force: bool
+) -> list[str]:
+    lines = []
+    for removal in await unpublish(client, settings, node_name, force=force):
+        if removal.removed:
+            lines.append(f"Node {removal.node}: removed {', '.join(removal.removed)}")
+        lines += [
+            f"Node {removal.node}: kept {amount} of {name}, which pods still request; "
+            "run this again when they have ended"
+            for name, amount in removal.kept.items()
+        ]
+    return lines
+
+
 async def _has_devices(client: Client, fields: str) -> bool:
     """If we cannot list Devices, we never published from them: such resources are not ours."""
     try:

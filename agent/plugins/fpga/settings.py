@@ -5,11 +5,11 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from agent.plugins.fpga.names import Mode
-from agent.settings.types import Section
+from agent.devices.plugin import PluginSection
+from agent.plugins.fpga.names import PREFIX, Mode
 
 
-class FpgaSettings(Section, frozen=True):
+class FpgaSettings(PluginSection, frozen=True):
     enabled: Annotated[bool, Meta(description="Serve Intel FPGAs once a driver is there.")] = True
     mode: Annotated[
         Mode,
@@ -23,3 +23,6 @@ class FpgaSettings(Section, frozen=True):
         Path,
         Meta(description="Where `region` mode finds `<interface ID>/<AFU ID>.gbs` or `.aocx`."),
     ] = Path("/srv/intel.com/fpga")
+
+    def names_resource(self, resource: str) -> bool:
+        return resource.startswith(PREFIX)

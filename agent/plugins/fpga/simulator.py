@@ -2,12 +2,22 @@
 
 from pathlib import Path
 
+from agent.devices.simulator import Simulator
 from agent.host.files import write_atomically
+from agent.settings.types import Paths
 
 # An Arria 10 card with the static image of Intel's DCP 1.2, and two of its sample functions.
 ARRIA10 = "69528db6eb31577a8c3668f9faa081f6"
 NLB0 = "d8424dc4a4a3c413f89e433683f9040b"
 NLB3 = "f7df405cbd7acf7222f144b0b93acd18"
+
+
+class FpgaSimulator(Simulator):
+    """One card that is programmed already."""
+
+    def __init__(self, paths: Paths) -> None:
+        super().__init__(paths)
+        FpgaTree(paths.sysfs.parent).add_card(ARRIA10, NLB0)
 
 
 class FpgaTree:

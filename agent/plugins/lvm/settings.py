@@ -1,10 +1,12 @@
 """The `plugins.lvm` section."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated
 
 from msgspec import Meta
 
+from agent.devices.plugin import PluginSection
 from agent.settings.types import ResourceName, Section, SettingError, Size
 
 DEFAULT_DOMAIN = "carina.storage.io"
@@ -41,9 +43,15 @@ class Pool(Section, frozen=True):
             raise SettingError("unit", "a unit cannot be empty; write a size like 1Gi")
 
 
-class LvmSettings(Section, frozen=True):
+class LvmSettings(PluginSection, frozen=True):
     enabled: Annotated[bool, Meta(description="Serve the pools.")] = True
     pools: Annotated[tuple[Pool, ...], Meta(description="The volume groups to offer.")] = ()
+
+    def names_resource(self, resource: str) -> bool:
+        return any(pool.resource == resource for pool in self.pools)
+
+    def exclusive_resources(self) -> Mapping[str, str]:
+        return {f"pools[{n}].resourceName": pool.resource for n, pool in enumerate(self.pools)}
 
     def __post_init__(self) -> None:
         for index, pool in enumerate(self.pools):

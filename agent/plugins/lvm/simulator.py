@@ -3,7 +3,19 @@
 from collections.abc import Callable
 
 from agent.aio.topic import Topic
+from agent.devices.simulator import Simulator
 from agent.plugins.lvm.groups import Scan, Volume, VolumeGroup
+from agent.settings.types import Paths
+
+
+class LvmSimulator(Simulator):
+    """One empty volume group of 100 GiB."""
+
+    settings = {"pools": [{"volumeGroup": "ssd"}]}
+
+    def __init__(self, paths: Paths) -> None:
+        super().__init__(paths)
+        self.adapter = SimulatedLvm("ssd", 100 * 2**30)
 
 
 class SimulatedLvm:

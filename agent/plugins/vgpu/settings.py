@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 
 from msgspec import Meta
 
+from agent.devices.plugin import PluginSection
 from agent.settings.types import Duration, ResourceName, Section, SettingError
 
 MAX_SPLIT = 65536  # about as many IDs as fit into the one message that kubelet accepts
@@ -71,7 +72,7 @@ class HealthSettings(Section, frozen=True):
             raise SettingError("probeInterval", "must be above 0; write a duration like 10s")
 
 
-class VgpuSettings(Section, frozen=True):
+class VgpuSettings(PluginSection, frozen=True):
     enabled: Annotated[bool, Meta(description="Serve NVIDIA GPUs once a driver is there.")] = True
     resource_name: Annotated[ResourceName, Meta(description="The name that pods request.")] = (
         ResourceName("nvidia.com/gpu")
@@ -87,7 +88,8 @@ class VgpuSettings(Section, frozen=True):
         Literal["spread", "pack"], Meta(description="Use the emptiest GPUs, or the fullest.")
     ] = "spread"
     legacy_preferred: Annotated[
-        bool, Meta(description="Treat kubelet's IDs as tickets and pick the slices in Allocate.")
+        bool,
+        Meta(description="Treat kubelet's IDs as virtual ones, and pick the slices in Allocate."),
     ] = False
     device_list_strategy: Annotated[
         Literal["envvar", "volume-mounts", "cdi"], Meta(description="How a GPU is passed in.")
@@ -113,3 +115,6 @@ class VgpuSettings(Section, frozen=True):
     def resource_names(self) -> set[str]:
         renamed = (override.resource_name for override in self.overrides)
         return {self.resource_name, *filter(None, renamed)}
+
+    def names_resource(self, resource: str) -> bool:
+        return resource in self.resource_names

@@ -1,10 +1,35 @@
-"""Simulated GPUs and disks, behind the same interfaces as NVML and lvm."""
+"""Simulated GPUs, behind the same interface as NVML."""
 
+import itertools
 import queue
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 
+from agent.devices.simulator import Simulator
+from agent.host.files import write_atomically
+from agent.plugins.vgpu.edits import VISIBLE_DEVICES
 from agent.plugins.vgpu.hardware import MIB, Gpu, GpuEvent, Link, Reading
+from agent.settings.types import Paths
+
+
+class VgpuSimulator(Simulator):
+    """Two GPUs in four slices each, whose faults pass quickly."""
+
+    settings = {"splitCount": 4, "health": {"quietPeriod": "2s", "probeInterval": "0.5s"}}
+
+    def __init__(self, paths: Paths) -> None:
+        super().__init__(paths)
+        self.adapter: SimulatedNvml = SimulatedNvml(2)
+        self._pids = itertools.count(1000)
+
+    def start_container(self, pod_uid: str, envs: Mapping[str, str]) -> None:
+        """Start a process of the pod on each GPU that it was given."""
+        processes = self.adapter.processes
+        for uuid in filter(None, envs.get(VISIBLE_DEVICES, "").split(",")):
+            pid = next(self._pids)
+            cgroup = f"0::/kubepods/pod{pod_uid}/{pid:064x}\n"
+            write_atomically(self.paths.proc / str(pid) / "cgroup", cgroup.encode())
+            processes[uuid] = processes.get(uuid, {}) | {pid: 3072 * MIB}
 
 
 class SimulatedNvml:

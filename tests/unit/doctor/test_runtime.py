@@ -1,11 +1,12 @@
 """What `doctor` makes of the settings of container runtimes that the tests cannot run."""
 
 import pytest
+from agent.devices.checks import Seen
+from agent.doctor.plugins import checks_of_plugins
+from agent.doctor.runtime import check_runtime
 
 from agent.config import Config, HostSettings, Plugins
 from agent.devices.model import Device
-from agent.doctor import runtime
-from agent.doctor.devices import Seen
 from agent.errors import AgentError
 from agent.host.container_runtime import find_runtime
 from agent.plugins.fpga.settings import FpgaSettings
@@ -17,9 +18,15 @@ DEFAULT = "default_runtime_name = 'nvidia'\n"
 SOME, NONE = Seen([], [Device(name="a", resource="a/b")]), Seen([])
 
 
+def check(config, gpus, cards, version):
+    found = {"vgpu": gpus, "fpga": cards}
+    seen = {checks: found.get(checks.name, NONE) for checks in checks_of_plugins(config)}
+    return check_runtime(seen, config.host.proc, version)
+
+
 def levels_for_gpus(root):
     config = Config(host=HostSettings(proc=root / "proc", dev=root))
-    return [each.level for each in runtime.check(config, SOME, NONE, "")]
+    return [each.level for each in check(config, SOME, NONE, "")]
 
 
 @pytest.fixture
@@ -93,7 +100,7 @@ def test_region_mode_needs_cdi(run, tmp_path, settings, version, level):
         host=HostSettings(proc=tmp_path / "proc", cdi_dir=tmp_path),
         plugins=Plugins(fpga=FpgaSettings(mode="region")),
     )
-    assert [each.level for each in runtime.check(config, NONE, SOME, version)] == [level]
+    assert [each.level for each in check(config, NONE, SOME, version)] == [level]
 
 
 def test_imported_files_count(run, tmp_path):

@@ -6,12 +6,12 @@ import stat
 from pathlib import Path
 
 import pytest
+from agent.doctor.devices import gpus
 from msgspec.structs import replace
 
 from agent.config import Config, Plugins
 from agent.devices.lists import Health
 from agent.devices.model import ContainerEdits, DeviceNode, Mount
-from agent.doctor.devices import gpus
 from agent.errors import AllocationError
 from agent.plugins.vgpu import predecessor
 from agent.plugins.vgpu.settings import Override, VgpuSettings

@@ -1,9 +1,12 @@
 import pytest
 
 from agent.config import Config, load_config
+from agent.plugins.fpga import starter as fpga
+from agent.plugins.lvm import starter as lvm
 from agent.plugins.lvm.groups import Volume, VolumeGroup
+from agent.plugins.vgpu import starter as vgpu
 from agent.plugins.vgpu.pci import nvidia_gpus
-from agent.service.starter import POD_RESOURCES_SOCKETS, Survey, starter_config
+from agent.service.first_config import POD_RESOURCES_SOCKETS, render_first_config
 
 
 @pytest.fixture
@@ -15,13 +18,22 @@ def load(tmp_path):
     return load
 
 
+def first_config(groups=(), pod_resources_socket=None):
+    sections = {
+        "vgpu": vgpu.section_for(0),
+        "lvm": lvm.section_for(groups),
+        "fpga": fpga.section_for(0),
+    }
+    return render_first_config(sections, pod_resources_socket)
+
+
 def group(name, *, used=False):
     volumes = (Volume(name="root", size=2**30),) if used else ()
     return VolumeGroup(name=name, size=2**37, free=2**36, volumes=volumes)
 
 
 def test_a_bare_host_gets_the_defaults(load):
-    assert load(starter_config(Survey())) == Config()
+    assert load(first_config()) == Config()
 
 
 @pytest.mark.parametrize(
@@ -36,19 +48,19 @@ def test_a_bare_host_gets_the_defaults(load):
     ],
 )
 def test_pools(load, groups, offered):
-    text = starter_config(Survey(groups=tuple(groups)))
+    text = first_config(groups=tuple(groups))
     assert [pool.volume_group for pool in load(text).plugins.lvm.pools] == offered
     assert all(each.name in text for each in groups)
 
 
 def test_removing_the_comment_sign_offers_a_group(load):
-    text = starter_config(Survey(groups=(group("ssd"), group("system", used=True))))
+    text = first_config(groups=(group("ssd"), group("system", used=True)))
     assert len(load(text.replace("# - ", "- ")).plugins.lvm.pools) == 2
 
 
 def test_another_kubelet_root_is_written_down(load):
     socket = POD_RESOURCES_SOCKETS[0]
-    config = load(starter_config(Survey(pod_resources_socket=socket)))
+    config = load(first_config(pod_resources_socket=socket))
     assert config.kubelet.pod_resources_socket == socket
 
 

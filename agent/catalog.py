@@ -1,0 +1,120 @@
+"""The one list of plugins and controllers. Every command loops over it.
+
+To add one, write its folder and add an entry here; `agent.manager.entries` explains the fields.
+The order is that of the configuration's keys and of the start. Plugins also register in it.
+"""
+
+from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
+from agent.controllers.node_report.settings import NodeReportSettings
+from agent.controllers.node_resource.settings import NodeResourceSettings
+from agent.controllers.operator.settings import OperatorSettings
+from agent.manager.entries import CleanUp, ControllerEntry, Lazy, PluginEntry
+from agent.plugins.fpga.settings import FpgaSettings
+from agent.plugins.lvm.settings import LvmSettings
+from agent.plugins.vgpu.settings import VgpuSettings
+from agent.webhooks.settings import WebhookServerSettings
+
+PLUGINS = (
+    PluginEntry(
+        name="vgpu",
+        settings=VgpuSettings,
+        build=Lazy("agent.plugins.vgpu.plugin:VgpuPlugin"),
+        checks=Lazy("agent.plugins.vgpu.checks:VgpuChecks"),
+        starter=Lazy("agent.plugins.vgpu.starter:starter"),
+        simulator=Lazy("agent.plugins.vgpu.simulator:VgpuSimulator"),
+    ),
+    PluginEntry(
+        name="lvm",
+        settings=LvmSettings,
+        build=Lazy("agent.plugins.lvm.plugin:LvmPlugin"),
+        checks=Lazy("agent.plugins.lvm.checks:LvmChecks"),
+        starter=Lazy("agent.plugins.lvm.starter:starter"),
+        simulator=Lazy("agent.plugins.lvm.simulator:LvmSimulator"),
+    ),
+    PluginEntry(
+        name="fpga",
+        settings=FpgaSettings,
+        build=Lazy("agent.plugins.fpga.plugin:FpgaPlugin"),
+        checks=Lazy("agent.plugins.fpga.checks:FpgaChecks"),
+        starter=Lazy("agent.plugins.fpga.starter:starter"),
+        simulator=Lazy("agent.plugins.fpga.simulator:FpgaSimulator"),
+    ),
+)
+
+CONTROLLERS = (
+    ControllerEntry(
+        name="allocations",
+        build=Lazy("agent.controllers.allocations.controller:Allocations"),
+        uses=(
+            "kubelet.device_plugin_dir",
+            "kubelet.pod_resources_socket",
+            "paths.state_dir",
+            "bus",
+            "metrics",
+        ),
+        before_devices=True,
+    ),
+    ControllerEntry(
+        name="pods",
+        build=Lazy("agent.controllers.allocations.pods:PodSource"),
+        uses=("allocations", "cluster"),
+        requirements=Lazy("agent.controllers.allocations.manifests:requirements"),
+        can_do_without=("cluster",),
+    ),
+    ControllerEntry(
+        name="node_annotations",
+        build=Lazy("agent.controllers.node_annotations:NodeAnnotations"),
+        uses=("cluster", "bus"),
+        requirements=Lazy("agent.controllers.node_annotations:requirements"),
+        can_do_without=("cluster",),
+    ),
+    ControllerEntry(
+        name="node_report",
+        settings=NodeReportSettings,
+        build=Lazy("agent.controllers.node_report.controller:NodeReport"),
+        uses=("settings", "cluster", "bus", "metrics"),
+        requirements=Lazy("agent.controllers.node_report.manifests:requirements"),
+        clean_up=CleanUp(
+            run=Lazy("agent.controllers.node_report.unpublish:clean_up"),
+            what="the labels and the condition",
+        ),
+        can_do_without=("cluster",),
+    ),
+    ControllerEntry(
+        name="node_resource",
+        settings=NodeResourceSettings,
+        build=Lazy("agent.controllers.node_resource.controller:NodeResource"),
+        uses=("settings", "cluster", "paths", "metrics"),
+        requirements=Lazy("agent.controllers.node_resource.manifests:requirements"),
+        checks=Lazy("agent.controllers.node_resource.checks:checks"),
+        clean_up=CleanUp(
+            run=Lazy("agent.controllers.node_resource.unpublish:clean_up"),
+            what="the node resources",
+            shared_names=True,
+            option="--node-resources",
+        ),
+        serves_all_nodes=lambda settings: settings.scope == "cluster",
+    ),
+    ControllerEntry(
+        name="operator",
+        settings=OperatorSettings,
+        build=Lazy("agent.controllers.operator.controller:Operator"),
+        uses=("settings", "cluster", "webhook_server", "bus", "metrics"),
+        requirements=Lazy("agent.controllers.operator.manifests:requirements"),
+        can_do_without=("webhook_server",),
+    ),
+    ControllerEntry(
+        name="fpga_webhook",
+        settings=FpgaWebhookSettings,
+        build=Lazy("agent.controllers.fpga_webhook.controller:FpgaWebhook"),
+        uses=("settings", "cluster", "webhook_server", "metrics"),
+        requirements=Lazy("agent.controllers.fpga_webhook.manifests:requirements"),
+    ),
+    ControllerEntry(
+        name="webhook_server",
+        settings=WebhookServerSettings,
+        build=Lazy("agent.webhooks.server:WebhookServer"),
+        uses=("settings", "metrics"),
+        on_demand=True,
+    ),
+)

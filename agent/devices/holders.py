@@ -1,0 +1,60 @@
+"""Remembers which plugin each pod got its devices from.
+
+Kubelet's checkpoint does not say. The settings do only while they still name the resource, and
+container edits only if the plugin chose to `mark` them. With this record, a plugin that is switched
+off keeps its holders through a restart, and leaves those of its successor alone.
+"""
+
+import asyncio
+from pathlib import Path
+
+from agent.devices.model import mark
+from agent.devices.topics import Bus, Holder
+from agent.host.store import Store, StoreError
+from agent.manager.report import Report
+from agent.notice import Notice
+
+SETTLE_SECONDS = 0.05  # kubelet hears of a change before the disk does
+
+
+class Holders:
+    def __init__(self, state_dir: Path, bus: Bus) -> None:
+        self.loaded = asyncio.Event()
+        self._store = Store(state_dir / "holders.json", frozenset[Holder])
+        self._bus = bus
+        self._problem = Notice("holders not stored")
+
+    async def run(self) -> None:
+        bus = self._bus
+        try:
+            stored = await self._store.load() or frozenset()
+            bus.former_holders.publish(stored)
+        finally:
+            self.loaded.set()
+        async for _ in bus.device_lists:
+            await asyncio.sleep(SETTLE_SECONDS)
+            # Only a new holder is worth a write. One that has ended matches no allocation.
+            if (listed := self._listed()) <= stored:
+                continue
+            live = {allocation.pod_uid for allocation in bus.allocations.value}
+            holders = listed | {holder for holder in stored if holder.pod_uid in live}
+            try:
+                await self._store.save(holders)
+            except StoreError as error:
+                self._problem.set(str(error))
+            else:
+                stored = holders
+                self._problem.clear()
+
+    def report(self) -> Report:
+        return Report(warnings=self._problem.texts)
+
+    def _listed(self) -> frozenset[Holder]:
+        """Those that nothing else tells apart."""
+        return frozenset(
+            Holder(device_list.plugin, allocation.resource, allocation.pod_uid)
+            for device_list in self._bus.device_lists.value.values()
+            for state in device_list.states
+            for allocation in state.allocations
+            if mark(device_list.plugin, allocation.resource) not in allocation.answer.annotations
+        )

@@ -1,0 +1,60 @@
+"""What `doctor` checks for FPGAs: the cards, their bitstreams, and the place for CDI specs."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from agent.aio.threads import in_thread
+from agent.devices.checks import FindRuntime, PluginChecks, Seen
+from agent.devices.model import Device
+from agent.host.files import unwritable
+from agent.manager.findings import Check, Finding
+from agent.plugins.fpga import modes, names, sysfs
+from agent.plugins.fpga.settings import FpgaSettings
+
+fpga, cdi = Check("fpga"), Check("cdi")
+
+
+class FpgaChecks(PluginChecks[FpgaSettings]):
+    async def hardware(self) -> Seen:
+        return await in_thread(self._scan, name="fpga")
+
+    def uses_cdi(self) -> bool:
+        return self.settings.mode == "region"
+
+    def runtime(self, find_runtime: FindRuntime, devices: Sequence[Device]) -> Iterator[Finding]:
+        if not self.uses_cdi():
+            return
+        directory, found = self.paths.cdi_dir, find_runtime()
+        if obstacle := unwritable(directory):
+            yield cdi.problem(f"host.cdiDir {directory} {obstacle}; mend that, or set another")
+        if found and directory.resolve() not in map(Path.resolve, found.cdi_dirs):
+            read = ", ".join(map(str, found.cdi_dirs))
+            text = f"{found.name} reads CDI specs in {read}, and not in {directory}"
+            yield cdi.problem(text, "set host.cdiDir to one of those")
+
+    def is_rival_socket(self, socket: str, resource: str) -> bool:
+        return resource.startswith(names.PREFIX) and socket.startswith(names.DOMAIN)
+
+    def _scan(self) -> Seen:
+        settings = self.settings
+        found = sysfs.scan(self.paths.sysfs)
+        partition = modes.partition(found, settings.mode)
+        devices = [unit.device for unit in partition.units]
+        findings = [fpga.warning(reason) for reason in partition.left_out]
+        findings += [
+            fpga.problem(f"{d.name} is unhealthy: {d.reason}") for d in devices if not d.healthy
+        ]
+        if settings.mode == "region":
+            findings += _bitstreams(found, settings)
+        summary = f"{len(devices)} served in mode {settings.mode}" if found else "no card"
+        return Seen(findings or [fpga.ok(summary)], devices)
+
+
+def _bitstreams(found: Sequence[sysfs.Card], settings: FpgaSettings) -> Iterator[Finding]:
+    for interface in sorted({card.interface_id for card in found if card.interface_id}):
+        directory = settings.bitstream_dir / interface
+        if not any(path.suffix in (".gbs", ".aocx") for path in directory.glob("*")):
+            yield fpga.problem(
+                f"there is no bitstream in {directory}, so those cards cannot be programmed",
+                "put them there as <AFU ID>.gbs, or correct plugins.fpga.bitstreamDir",
+            )

@@ -1,0 +1,30 @@
+"""What `doctor` checks for LVM: each pool, by the rules that the plugin itself uses."""
+
+from collections.abc import Set
+
+from agent.devices.checks import PluginChecks, Seen
+from agent.manager.findings import Finding
+from agent.plugins.lvm.capacity import Partition, number_of, partition_pool
+from agent.plugins.lvm.settings import LvmSettings
+from agent.plugins.lvm.tool import LvmTool
+
+
+class LvmChecks(PluginChecks[LvmSettings]):
+    async def hardware(self) -> Seen:
+        if not self.settings.pools:
+            return Seen([self.check.ok("no pools")])
+        scan = await LvmTool().scan()
+        partitions = [partition_pool(pool, scan, {}) for pool in self.settings.pools]
+        return Seen(list(map(self._judge, partitions)), [each.device for each in partitions])
+
+    def is_own_id(self, device_id: str, device_names: Set[str]) -> bool:
+        return bool(number_of(device_id))
+
+    def _judge(self, partition: Partition) -> Finding:
+        device = partition.device
+        if not device.healthy:
+            return self.check.problem(device.reason)
+        if not partition.offered:
+            text = f"{device.name} has nothing left to offer: {device.reason}"
+            return self.check.warning(text, "free some space, or lower `reserved` or `unit`")
+        return self.check.ok(f"{device.name}: {device.description}")
