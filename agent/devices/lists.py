@@ -115,9 +115,7 @@ def derive_lists(
         unseen = position >= len(inventory.devices)
         for each in own:
             health = _held_health(device, each.share, draining=bool(drain), unseen=unseen)
-            _hold(
-                held[each.allocation.resource],
-                Run(each.share.ids, health, device.numa_nodes))
+            _hold(held[each.allocation.resource], Run(each.share.ids, health, device.numa_nodes))
 
     return {
         resource: DeviceList(

@@ -1,12 +1,12 @@
 """What `doctor` makes of the settings of container runtimes that the tests cannot run."""
 
 import pytest
-from agent.devices.checks import Seen
-from agent.doctor.plugins import checks_of_plugins
-from agent.doctor.runtime import check_runtime
 
 from agent.config import Config, HostSettings, Plugins
+from agent.devices.checks import Seen
 from agent.devices.model import Device
+from agent.doctor.plugins import checks_of_plugins
+from agent.doctor.runtime import check_runtime
 from agent.errors import AgentError
 from agent.host.container_runtime import find_runtime
 from agent.plugins.fpga.settings import FpgaSettings

@@ -6,14 +6,14 @@ import stat
 from pathlib import Path
 
 import pytest
-from agent.doctor.devices import gpus
 from msgspec.structs import replace
 
-from agent.config import Config, Plugins
+from agent.config import Config
 from agent.devices.lists import Health
 from agent.devices.model import ContainerEdits, DeviceNode, Mount
 from agent.errors import AllocationError
 from agent.plugins.vgpu import predecessor
+from agent.plugins.vgpu.checks import VgpuChecks
 from agent.plugins.vgpu.settings import Override, VgpuSettings
 from agent.settings.types import Duration
 from tests.support.nvml import MIB, FakeGpu, write_limit_library
@@ -127,7 +127,8 @@ async def test_a_file_that_looks_like_no_library_is_served_with_a_warning(rig, l
     assert rig.listed() == {A0, A1, B0, B1}
     assert (await rig.hold(A0)).mounts[0].host_path == str(library)
     assert "does not look like a shared library" in rig.notes
-    (finding,) = gpus(Config(plugins=Plugins(vgpu=VgpuSettings(limit_library=library)))).findings
+    checks = VgpuChecks("vgpu", VgpuSettings(limit_library=library), Config().paths)
+    (finding,) = (await checks.hardware()).findings
     assert (finding.level, finding.remedy) == ("warning", "put libvgpu.so there")
 
     write_limit_library(library)
