@@ -2,6 +2,10 @@
 
 from pathlib import Path
 
+from agent import _moved
+
 __version__ = "0.1.0"
 
 DEFAULT_CONFIG = Path("/etc/device-agent/config.yaml")
+
+_moved.install()
