@@ -154,7 +154,7 @@ def raised_levels(levels, first):
 
 
 def failing_components(samples):
-    """A level that is low because a part is down would prove nothing."""
+    """A level that is low because a component is down would prove nothing."""
     sound = {
         "device_agent_ready": 1,
         "device_agent_component_up": 1,

@@ -54,7 +54,7 @@ def reload(rig):
 
 
 def reload_split(rig):
-    """Cut the GPUs anew under their holders, so that they drain; then cut them as before."""
+    """Partition the GPUs anew under their holders, so that they drain; then as before."""
     held = _held_slices(rig)
     recut = dict.fromkeys(rig.hardware.gpus.uuids, SPLIT // 2)
     draining = rig.expected() | recut | dict.fromkeys(held, 0)

@@ -40,16 +40,16 @@ class WorkQueue:
         label = ["queue"]
         self._depth = metrics.gauge("workqueue_depth", "Keys that wait for a worker.", label)
         self._longest = metrics.gauge(
-            "workqueue_longest_running_seconds", "Age of the oldest pass in progress.", label
+            "workqueue_longest_running_seconds", "Age of the oldest running reconcile.", label
         )
         self._waits = metrics.histogram(
             "workqueue_wait_seconds", "How long a key waited for a worker.", label
         ).labels(name)
         self._durations = metrics.histogram(
-            "workqueue_work_seconds", "How long a pass took.", label
+            "workqueue_work_seconds", "How long a reconcile took.", label
         ).labels(name)
         self._retries = metrics.counter(
-            "workqueue_retries_total", "Passes that failed and were queued again.", label
+            "workqueue_retries_total", "Reconciles that failed and were queued again.", label
         ).labels(name)
 
     @property

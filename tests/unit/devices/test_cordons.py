@@ -72,7 +72,7 @@ async def test_hardware_that_was_found_since_boot_is_not_awaited_after_a_restart
     assert second.is_awaited("b", looked=True)
 
 
-async def test_sightings_of_another_boot_count_for_nothing(tmp_path):
+async def test_hardware_found_in_another_boot_counts_for_nothing(tmp_path):
     stored = '{"version": 1, "data": {"bootId": "earlier", "since": 0, "found": ["a"]}}'
     (tmp_path / "sightings.json").write_text(stored)
     hardware_grace = HardwareGrace(tmp_path, 300)

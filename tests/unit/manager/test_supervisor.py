@@ -33,7 +33,7 @@ async def components(monkeypatch):
     await components.supervisor.stop_all()
 
 
-async def test_a_failed_part_is_shown_down_then_started_again_and_spares_the_rest(components):
+async def test_a_failed_component_is_shown_down_then_started_again_and_spares_the_rest(components):
     steady = await components.keep("steady", Worker)
     with capture_logs() as logs:
         shaky = await components.keep("shaky", Worker, KeyError("lost"))
@@ -53,12 +53,12 @@ async def test_an_understood_failure_is_logged_once_and_without_a_traceback(comp
     assert [(entry["error"], entry["exc_info"]) for entry in logs] == [("the port is taken", None)]
 
 
-async def test_a_part_that_loses_a_task_to_cancellation_is_started_again(components):
+async def test_a_component_that_loses_a_task_to_cancellation_is_started_again(components):
     worker = await components.keep("worker", Worker, asyncio.CancelledError())
     await eventually(lambda: worker.running)
 
 
-async def test_only_the_part_whose_arguments_changed_is_restarted(components):
+async def test_only_the_component_whose_arguments_changed_is_restarted(components):
     class Holder(Worker):
         def __init__(self, _setting):
             super().__init__()
@@ -71,7 +71,7 @@ async def test_only_the_part_whose_arguments_changed_is_restarted(components):
     assert (same.running, changed.running) == (True, False)
 
 
-async def test_a_part_that_will_not_stop_does_not_hold_up_the_end(components, monkeypatch):
+async def test_a_component_that_will_not_stop_does_not_hold_up_the_end(components, monkeypatch):
     monkeypatch.setattr(supervisor, "STOP_SECONDS", 0.01)
 
     class Stubborn(Worker):

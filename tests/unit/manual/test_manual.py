@@ -1,6 +1,7 @@
 """The manual and deploy/ are held to the code."""
 
 import ast
+import importlib
 import re
 import shlex
 
@@ -9,8 +10,6 @@ import yaml
 
 from agent.cli.main import COMMANDS, main
 from agent.config import Config, load_config
-from agent.devices.plugin import Plugin
-from agent.settings.types import Paths
 from tests.support import manual
 from tests.support.needs import ROOT
 
@@ -113,17 +112,9 @@ def test_the_commands_that_pages_name_exist_with_their_options(capsys):
     assert {line.split()[0] for line in lines} == set(COMMANDS)
 
 
-async def test_the_plugin_of_the_contributing_page_serves_a_pod(toy_node, tmp_path):
-    (source,) = manual.blocks((ROOT / "docs/contributing.md").read_text(), "python")
-    module = {}
-    exec(source, module)
-    (tmp_path / "kvm").touch()
-    paths = Paths(**dict.fromkeys(Paths.__struct_fields__, tmp_path))
-    plugin = module["KvmPlugin"](None, paths, None, None)
-    assert {name for name in vars(Plugin) if name[0] != "_"} <= set(dir(plugin))
-
-    await toy_node.kubelet.start()
-    await toy_node.start_agent(plugin)
-    await toy_node.wait_list({f"kvm-{n}": True for n in range(10)}, "example.com/kvm")
-    pod = await toy_node.kubelet.admit("vm", {"example.com/kvm": 1})
-    assert [node.container_path for node in pod.answers["example.com/kvm"].devices] == ["/dev/kvm"]
+def test_the_names_that_are_listed_as_public_exist():
+    table = manual.section("docs/contributing.md", "Public Python names")
+    rows = [re.findall(r"`([\w.]+)`", row) for row in re.findall(r"^\| `.*", table, re.MULTILINE)]
+    assert rows
+    for module, *names in rows:
+        assert set(names) <= vars(importlib.import_module(module)).keys()

@@ -138,7 +138,7 @@ def test_descriptors_left_open_in_a_real_process_are_found():
     assert "descriptors" in " ".join(checks.raised_levels(levels, first))
 
 
-def test_a_part_that_was_restarted_is_found():
+def test_a_component_that_was_restarted_is_found():
     restarted = Sample("device_agent_component_restarts_total", {"component": "lvm"}, 1)
     assert any("lvm" in each for each in checks.failing_components([restarted]))
 
