@@ -83,7 +83,7 @@ class Crowd:
             uuid = self._node.hardware.gpus.uuids[index % GPUS]
             ids = [f"{uuid}::{index // GPUS}"]
             record = Record(f"{index:016x}", {uuid: Partitioning(SLICES_PER_GPU)})
-            answer = messages().ContainerAllocateResponse(
+            edits = messages().ContainerAllocateResponse(
                 envs={"NVIDIA_VISIBLE_DEVICES": uuid},
                 annotations={mark("vgpu", GPU): msgspec.json.encode(record).decode()},
             )
@@ -93,7 +93,7 @@ class Crowd:
                     "ContainerName": "main",
                     "ResourceName": GPU,
                     "DeviceIDs": {"-1": ids},
-                    "AllocResp": base64.b64encode(answer.SerializeToString()).decode(),
+                    "AllocResp": base64.b64encode(edits.SerializeToString()).decode(),
                 }
             )
             held = {"name": "main", "devices": [{"resource_name": GPU, "device_ids": ids}]}

@@ -98,7 +98,7 @@ class Kubelet:
 
     def close(self) -> None:
         self._server.stop(1).wait()
-        for connection in self._connections.values():
+        for connection in list(self._connections.values()):  # a late Register may add one
             connection.close()
 
     def _register(self, encoded: bytes) -> bytes:

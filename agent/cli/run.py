@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NoReturn
 if TYPE_CHECKING:
     from agent.config import Config
 
-LAST_WORD_SECONDS = 1.8  # whatever the parts do, SIGTERM ends the process within 2 s
+LAST_WORD_SECONDS = 1.8  # whatever the components do, SIGTERM ends the process within 2 s
 # While a thread computes, the loop waits this long for the GIL after each system call. At
 # Python's 5 ms, an import beside it can make a registration miss kubelet's 0.6 s.
 SWITCH_SECONDS = 0.0002
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> NoReturn:
         loop.add_signal_handler(ending, stop)
     with contextlib.suppress(asyncio.CancelledError):
         loop.run_until_complete(running)
-    # Every part has stopped. An orderly exit would wait for any thread that a dead disk holds.
+    # Every component has stopped. An orderly exit would wait for a thread that a dead disk holds.
     os._exit(0)
 
 

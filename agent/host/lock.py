@@ -20,7 +20,7 @@ class NodeLock:
         """Hold just those that exist, or raise `AgentError` and keep the former ones."""
         directories, wanted = list(directories), set()
         for directory in directories:
-            with contextlib.suppress(OSError):  # the part that needs the directory will say so
+            with contextlib.suppress(OSError):  # the component that uses it will say so
                 wanted.add(self._take(directory))
         for inode in self._held.keys() - wanted:
             os.close(self._held.pop(inode))

@@ -8,10 +8,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NoReturn
 
-import structlog
 from asyncinotify import Inotify, Mask
 
-log = structlog.get_logger()
+from agent.notice import Notice
 
 NAMES_CHANGE = Mask.CREATE | Mask.DELETE | Mask.MOVED_FROM | Mask.MOVED_TO
 _LOST_TRACK = Mask.Q_OVERFLOW | Mask.MOVE_SELF
@@ -29,17 +28,14 @@ async def watch_directory(
     It gets None when anything may have changed: as soon as the watch stands, when the directory
     is made, removed, replaced or mounted over, and when the kernel has dropped events.
     """
-    warned = False
+    polling = Notice("inotify is used up; polling", field="remedy", directory=str(directory))
     while True:
         try:
             await _follow(directory, on_change, mask)
         except OSError as error:
             if error.errno not in (errno.EMFILE, errno.ENOSPC):
                 raise
-        if not warned:
-            remedy = "raise the sysctls fs.inotify.max_user_instances and max_user_watches"
-            log.warning("inotify is used up; polling", directory=str(directory), remedy=remedy)
-        warned = True
+        polling.set("raise the sysctls fs.inotify.max_user_instances and max_user_watches")
         await _poll(directory, on_change)
 
 

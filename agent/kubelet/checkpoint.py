@@ -50,9 +50,8 @@ class _File(msgspec.Struct):
 class Checkpoint:
     def __init__(self, directory: Path) -> None:
         self.path = directory / FILE_NAME
-        self._edits: dict[
-            str, ContainerEdits
-        ] = {}  # of the last read; decoding them is the slow part
+        # Kept from the last read, because decoding them takes most of its time.
+        self._edits: dict[str, ContainerEdits] = {}
         self._reading: asyncio.Task[bytes | None] | None = None
 
     async def read(self) -> list[Allocation] | None:
@@ -117,5 +116,7 @@ def _edits(text: str) -> ContainerEdits:
         # betterproto puts a number where a string belongs if the bytes say so.
         return msgspec.convert(msgspec.to_builtins(edits), ContainerEdits)
     except Exception as error:  # betterproto has no error type of its own
-        log.warning("a stored answer is undecodable; its IDs stay held", error=repr(error))
+        log.warning(
+            "container edits are undecodable; their IDs stay held", error=repr(error)
+        )
         return ContainerEdits()

@@ -26,7 +26,7 @@ class PodListing(Struct, frozen=True):
     """By resource and ID. What only an ordinary init container held is not listed."""
 
     def as_allocations(self) -> list[Allocation]:
-        """What can be known without the checkpoint: no answers, and names in place of UIDs."""
+        """For want of a checkpoint. These have no container edits, and names in place of UIDs."""
         ids: dict[tuple[PodName, str], list[str]] = {}
         for (resource, device_id), pod in sorted(self.holders.items()):
             ids.setdefault((pod, resource), []).append(device_id)

@@ -115,7 +115,7 @@ class ResourceName(str):
 
 
 class Paths(Struct, frozen=True, kw_only=True):
-    """Where the parts look and write, gathered from the configuration."""
+    """Where the components look and write, gathered from the configuration."""
 
     sysfs: Path
     dev: Path

@@ -1,4 +1,4 @@
-"""Any bytes are holdings of plain text, or a CheckpointError. So is any stored answer."""
+"""Any checkpoint gives allocations or a CheckpointError, and any stored edits give plain text."""
 
 import base64
 import contextlib
@@ -15,16 +15,16 @@ from agent.kubelet.api import v1beta1 as api
 from tests.fuzz.harness import fuzz
 
 
-def with_answer(answer):
+def with_edits(edits):
     entry = {"PodUID": "u", "ContainerName": "c", "ResourceName": "a.b/c"}
-    entry |= {"DeviceIDs": {"0": ["x"]}, "AllocResp": base64.b64encode(answer).decode()}
+    entry |= {"DeviceIDs": {"0": ["x"]}, "AllocResp": base64.b64encode(edits).decode()}
     return json.dumps({"Data": {"PodDeviceEntries": [entry]}}).encode()
 
 
 def check(content):
     with contextlib.suppress(CheckpointError):
         Checkpoint(Path()).parse(content)
-    (held,) = Checkpoint(Path()).parse(with_answer(content))
+    (held,) = Checkpoint(Path()).parse(with_edits(content))
     assert held.ids == ("x",)
     assert all(isinstance(text, str) for pair in held.answer.envs.items() for text in pair)
     assert all(isinstance(mount.host_path, str) for mount in held.answer.mounts)
@@ -32,5 +32,5 @@ def check(content):
 
 if __name__ == "__main__":
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory(), processors=[])
-    answer = bytes(api.ContainerAllocateResponse({"A": "1"}, [api.Mount("/c", "/h", True)]))
-    fuzz(check, [answer, with_answer(answer)])
+    edits = bytes(api.ContainerAllocateResponse({"A": "1"}, [api.Mount("/c", "/h", True)]))
+    fuzz(check, [edits, with_edits(edits)])

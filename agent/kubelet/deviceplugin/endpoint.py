@@ -27,6 +27,7 @@ from agent.kubelet.sockets import (
     serving,
     socket_id,
 )
+from agent.notice import Notice
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -69,6 +70,7 @@ class Endpoint:
         self._turns = turns
         self._bus = bus
         self._log = log.bind(resource=service.resource)
+        self._unregistered = Notice("not registered with kubelet", resource=service.resource)
         self._request = bytes(
             v1beta1.RegisterRequest("v1beta1", self.socket.name, service.resource, service.options)
         )
@@ -114,6 +116,7 @@ class Endpoint:
             async with turn, asyncio.timeout(REGISTER_SECONDS):
                 await call(self._kubelet_socket, "/v1beta1.Registration/Register", self._request)
                 self.registered, self.problem = True, ""
+                self._unregistered.clear()
                 while not self.service.streams.value.opened:
                     await streams.wait()
         except CALL_FAILURES:
@@ -143,10 +146,7 @@ class Endpoint:
         return True
 
     def _down(self, reason: str) -> None:
-        problem = f"not registered: {reason}"
-        if problem != self.problem:
-            expected = self._bus.kubelet.value is None and not self.registered  # as at each boot
-            say = self._log.info if expected else self._log.warning
-            say("not registered with kubelet", reason=reason)
-        self.registered, self.problem = False, problem
+        expected = self._bus.kubelet.value is None and not self.registered  # as at each boot
+        self._unregistered.set(reason, level="info" if expected else "warning")
+        self.registered, self.problem = False, f"not registered: {reason}"
         self.tried.set()

@@ -1,4 +1,4 @@
-"""Turns an offer into the ListAndWatch message that kubelet can take."""
+"""Turns a device list into the ListAndWatch message that kubelet can take."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ class Listing:
         self._encoded: dict[tuple[str, bool], tuple[Run, bytes]] = {}
 
     def encode(self, device_list: DeviceList, *, readmitting: bool) -> list[bytes]:
-        """Return the pieces of the offer's message or, if that is too large, of the held IDs'."""
+        """Return the message in pieces. If it would be too large, it lists only the held IDs."""
         pieces = self._pieces(device_list.runs, readmitting)
         size = sum(map(len, pieces))
         self.refused_bytes = size if size > MAX_MESSAGE_BYTES else 0

@@ -1,4 +1,4 @@
-"""The plugin host: one endpoint for each resource on offer, and the watch on kubelet's socket."""
+"""The device-plugin manager: keeps one endpoint for each resource, and watches kubelet's socket."""
 
 import asyncio
 import time

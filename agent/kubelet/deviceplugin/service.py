@@ -21,6 +21,7 @@ from agent.errors import AllocationError, describe
 from agent.kubelet.api import v1beta1
 from agent.kubelet.deviceplugin import codec
 from agent.kubelet.deviceplugin.listing import MAX_MESSAGE_BYTES, Listing
+from agent.notice import Notice
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -53,7 +54,7 @@ class DevicePluginService:
         placer = isinstance(registry[device_list.plugin], Placer)
         self.options = v1beta1.DevicePluginOptions(get_preferred_allocation_available=placer)
         self.streams = Topic(Streams())
-        self.problem = ""
+        self._unsent = Notice("device list not sent", resource=device_list.resource)
         self._registry = registry
         self._bus = bus
         self._listing = Listing()
@@ -65,6 +66,11 @@ class DevicePluginService:
         self._errors = metrics.counter(
             "kubelet_call_errors_total", "Calls that we refused or botched.", ["plugin", "method"]
         )
+
+    @property
+    def problem(self) -> str:
+        """Why kubelet does not get the whole list, if it does not."""
+        return self._unsent.text
 
     @property
     def _plugin(self) -> Plugin:
@@ -120,15 +126,15 @@ class DevicePluginService:
         return bytes(v1beta1.PreStartContainerResponse())
 
     async def _allocate(self, request: bytes) -> bytes:
-        answers = []
+        edits = []
         async with asyncio.timeout(ALLOCATE_SECONDS):
             for ids in codec.decode_allocations(request):
                 if not ids:
                     raise AllocationError("the request names no device")
-                answers.append(await self._plugin.allocate(self.resource, list(dict.fromkeys(ids))))
+                edits.append(await self._plugin.allocate(self.resource, list(dict.fromkeys(ids))))
                 note = partial(self._log.info, "allocated", count=len(ids), ids=ids[:8])
                 asyncio.get_running_loop().call_later(0, note)  # after the reply has left
-        return codec.encode_edits(answers)
+        return codec.encode_edits(edits)
 
     async def _prefer(self, request: bytes) -> bytes:
         return codec.encode_choices(map(self._choose, codec.decode_preferences(request)))
@@ -174,9 +180,7 @@ class DevicePluginService:
             return []  # the resource has gone: this takes its capacity off the Node at once
         pieces = self._listing.encode(device_list, readmitting=readmitting)
         problem = self._too_large(device_list) if self._listing.refused_bytes else ""
-        if problem and problem != self.problem:
-            self._log.error("device list not sent", reason=problem)
-        self.problem = problem
+        self._unsent.set(problem, level="error")
         return pieces
 
     def _too_large(self, device_list: DeviceList) -> str:

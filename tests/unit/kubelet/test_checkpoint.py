@@ -28,7 +28,7 @@ def test_every_shape_of_ids_is_read(tmp_path, written, ids):
     assert [held.ids for held in Checkpoint(tmp_path).parse(content(DeviceIDs=written))] == ids
 
 
-def test_the_stored_answer_is_decoded(tmp_path):
+def test_the_stored_container_edits_are_decoded(tmp_path):
     stored = api.ContainerAllocateResponse(envs={"A": "1"}, mounts=[api.Mount("/c", "/h", True)])
     (held,) = Checkpoint(tmp_path).parse(
         content(AllocResp=base64.b64encode(bytes(stored)).decode())
@@ -37,7 +37,7 @@ def test_the_stored_answer_is_decoded(tmp_path):
 
 
 @pytest.mark.parametrize("stored", ["", None, "not base64", "/////w==", "CAE=", "EgIIAQ=="])
-def test_an_undecodable_answer_frees_nothing(tmp_path, stored):
+def test_undecodable_container_edits_free_nothing(tmp_path, stored):
     (held,) = Checkpoint(tmp_path).parse(content(AllocResp=stored))
     assert (held.ids, held.answer) == (("x",), ContainerEdits())
 

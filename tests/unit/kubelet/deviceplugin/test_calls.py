@@ -40,7 +40,7 @@ async def call(node, method, request):
         return await UnaryUnaryMethod(channel, name, bytes, bytes)(request)
 
 
-async def test_the_plugin_places_and_answers(node):
+async def test_the_plugin_places_and_allocates(node):
     pod = await node.kubelet.admit("pod", {TOYS: 2})
     assert pod.answers[TOYS].envs == {"TOYS": "a-2,a-1"}
 

@@ -44,7 +44,7 @@ def test_ids_travel_both_ways(containers):
 
 
 @given(TEXTS, TEXTS, st.text(), st.booleans())
-def test_answers_read_back(envs, annotations, path, read_only):
+def test_container_edits_read_back(envs, annotations, path, read_only):
     edits = ContainerEdits(
         envs=envs,
         annotations=annotations,

@@ -1,4 +1,4 @@
-"""The plugin host against a simulated kubelet, over real sockets."""
+"""The device-plugin manager against a simulated kubelet, over real sockets."""
 
 import asyncio
 import errno
@@ -109,7 +109,7 @@ async def test_devices_do_not_wait_for_each_other(toy_node):
     assert "slow" not in toy_node.bus.inventories.value
 
 
-async def test_a_crashed_plugin_keeps_its_list_and_its_answers(serving):
+async def test_a_crashed_plugin_keeps_its_list_and_still_allocates(serving):
     serving.plugin.run = None  # each restart fails too
     found = serving.plugin.found.value
     serving.plugin.found.publish(RuntimeError("crash"))
