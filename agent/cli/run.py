@@ -14,14 +14,13 @@ if TYPE_CHECKING:
     from agent.config import Config
 
 LAST_WORD_SECONDS = 1.8  # whatever the components do, SIGTERM ends the process within 2 s
-# While a thread computes, the loop waits this long for the GIL after each system call. At
-# Python's 5 ms, an import beside it can make a registration miss kubelet's 0.6 s.
+# While a thread computes, the loop waits this long for the GIL after each system call. Python's
+# 5 ms double the time of a registration beside it, and a pod fails if that passes kubelet's 0.6 s.
 SWITCH_SECONDS = 0.0002
-# For glibc's malloc, by the numbers in <malloc.h>.
+# For glibc's malloc, by the numbers in <malloc.h>. A long device list is copied several times on
+# its way out. Without these, each copy takes fresh pages from the kernel, and a GPU's fault
+# among 10,000 slices takes 1.7 times as long to reach kubelet.
 MALLOC_OPTIONS = {
-    -8: 1,  # M_ARENA_MAX. Under the GIL a heap per thread gains nothing, and strands 4 MiB.
-    # A long device list is copied several times on its way out. Taking fresh pages from the
-    # kernel for each copy is a third of the time from a GPU's fault to kubelet's hearing of it.
     -3: 2**20,  # M_MMAP_THRESHOLD
     -1: 3 * 2**20,  # M_TRIM_THRESHOLD
 }
@@ -72,8 +71,6 @@ def _tune_interpreter() -> None:
     import ctypes
 
     sys.setswitchinterval(SWITCH_SECONDS)
-    # structlog imports rich if it finds it, for 40 ms and 5 MiB. We print plain tracebacks.
-    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
     with contextlib.suppress(AttributeError):  # another C library
         for option, value in MALLOC_OPTIONS.items():
             ctypes.CDLL(None).mallopt(option, value)

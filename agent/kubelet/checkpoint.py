@@ -116,7 +116,5 @@ def _edits(text: str) -> ContainerEdits:
         # betterproto puts a number where a string belongs if the bytes say so.
         return msgspec.convert(msgspec.to_builtins(edits), ContainerEdits)
     except Exception as error:  # betterproto has no error type of its own
-        log.warning(
-            "container edits are undecodable; their IDs stay held", error=repr(error)
-        )
+        log.warning("container edits are undecodable; their IDs stay held", error=repr(error))
         return ContainerEdits()
