@@ -4,8 +4,6 @@ from typing import Any, Literal
 
 import structlog
 
-log = structlog.get_logger()
-
 
 class Notice:
     """What is wrong with one thing right now. Each text is logged as `field` of `event`."""
@@ -26,7 +24,8 @@ class Notice:
         before, self.texts = self.texts, tuple(filter(None, texts))
         for text in self.texts:
             if text not in before:
-                getattr(log, level)(self._event, **self._context, **fields, **{self._field: text})
+                say = getattr(structlog.get_logger(), level)
+                say(self._event, **self._context, **fields, **{self._field: text})
 
     def clear(self) -> None:
         self.texts = ()
