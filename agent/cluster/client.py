@@ -18,7 +18,7 @@ import msgspec
 from agent.cluster import errors
 from agent.cluster.connection import Connection
 from agent.cluster.errors import ApiError, UnavailableError
-from agent.cluster.kinds import ACCESS_REVIEWS, Json, Kind
+from agent.cluster.kinds import ACCESS_REVIEWS, PODS, Json, Kind
 from agent.cluster.records import Record
 
 if TYPE_CHECKING:
@@ -136,6 +136,20 @@ class Client:
             preconditions["resourceVersion"] = resource_version
         options = {"preconditions": preconditions, "propagationPolicy": "Background"}
         await self._object(Call("delete", kind, namespace, name, body=options))
+
+    async def evict(self, namespace: str, name: str, *, uid: str) -> None:
+        """Evict exactly this pod. Kubelet's credentials may do so for the pods of their node.
+
+        Raises `BudgetError` if a disruption budget forbids it, `ConflictError` if the name is
+        another pod's by now, and `NotFoundError` if it is gone.
+        """
+        eviction = {
+            "apiVersion": "policy/v1",
+            "kind": "Eviction",
+            "metadata": {"name": name, "namespace": namespace},
+            "deleteOptions": {"preconditions": {"uid": uid}},
+        }
+        await self._object(Call("create", PODS, namespace, name, "eviction", body=eviction))
 
     async def allowed(
         self, verb: str, kind: Kind, *, namespace: str = "", name: str = "", subresource: str = ""
@@ -274,4 +288,6 @@ def status_error(action: str, code: int | None, body: bytes) -> ApiError:
     error = _ERRORS.get(code, UnavailableError if code >= 500 else ApiError)
     if code == 504 and b"ResourceVersionTooLarge" in body:  # As after etcd was restored.
         error = errors.ExpiredError
+    elif code == 429 and b"DisruptionBudget" in body:
+        error = errors.BudgetError
     return error(f"{action}: {status.message or 'no reason given'} (HTTP {code})")

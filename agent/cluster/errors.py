@@ -19,6 +19,10 @@ class ForbiddenError(ApiError):
     """Our identity may not do this. The message names the verb and the resource."""
 
 
+class BudgetError(ApiError):
+    """A disruption budget does not allow this pod's eviction now."""
+
+
 class ExpiredError(ApiError):
     """The server cannot continue from this resourceVersion or page: list again."""
 

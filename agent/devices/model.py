@@ -29,6 +29,8 @@ class Device(Struct, frozen=True, kw_only=True):
     """Other names by which a cordon or a `DeviceShare` may mean this device."""
     lasting_name: str = ""
     """The name that a cordon is stored under, where `name` may not outlast a reboot."""
+    evict_holders: bool = False
+    """It will not work again for the pods that hold it, so they should be evicted."""
 
     @property
     def names(self) -> set[str]:

@@ -10,7 +10,7 @@ import yaml
 
 from agent.cluster import identity
 from agent.cluster.client import connect
-from agent.cluster.errors import ConflictError, ForbiddenError
+from agent.cluster.errors import BudgetError, ConflictError, ForbiddenError
 from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, SELF_REVIEWS, Kind
 from agent.cluster.records import Meta, Node, Record
 from agent.cluster.runtime import lease
@@ -20,6 +20,7 @@ from agent.cluster.runtime.session import Cluster
 from agent.telemetry.metrics import Metrics
 from tests.support.cluster.control_plane import certificate_user
 from tests.support.cluster.pki import Authority
+from tests.support.cluster.pods import pod_manifest
 from tests.support.wait import eventually
 from tests.unit.cluster.server import running
 
@@ -221,3 +222,22 @@ async def test_kubeconfig_that_impersonates_gets_only_that_users_rights(api, tmp
         with pytest.raises(ForbiddenError):
             await client.get(NODES, "node-1")
         assert await identity.node_name(None, client) == "guest"
+
+
+async def test_kubelets_credentials_evict_a_pod_of_their_node_within_its_budget(api):
+    manifest = pod_manifest("victim", metadata={"labels": {"app": "a"}}, nodeName=api.node_name)
+    uid = api.create(manifest)["metadata"]["uid"]
+    api.patch("Pod", "victim", {"status": {"phase": "Running"}}, subresource="status")
+    spec = {"minAvailable": 1, "selector": {"matchLabels": {"app": "a"}}}
+    budget = {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "spec": spec}
+    api.create(budget | {"metadata": {"name": "a"}})
+
+    async with connect(api.node_kubeconfig()) as client:
+        with pytest.raises(BudgetError):
+            await client.evict("default", "victim", uid=uid)
+        api.delete("PodDisruptionBudget", "a")
+        with pytest.raises(ConflictError):
+            await client.evict("default", "victim", uid="a-former-pod")
+        await client.evict("default", "victim", uid=uid)
+
+    assert api.get("Pod", "victim")["metadata"]["deletionTimestamp"]
