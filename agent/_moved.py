@@ -207,6 +207,14 @@ _old_arguments: dict[tuple[str, str], str] = {}
 
 def install() -> None:
     sys.meta_path.insert(0, _Hook())
+    vars(sys.modules["agent"])["__getattr__"] = functools.partial(_old_submodule, "")
+
+
+def _old_submodule(package: str, name: str) -> ModuleType:
+    """Importing `agent.app` used to make `agent.core.topics` reachable too."""
+    if package + name in (*MODULES, "core"):
+        return _today(package + name)
+    raise AttributeError(f"module {f'agent.{package}'[:-1]!r} has no attribute {name!r}")
 
 
 class _Hook:
@@ -234,7 +242,8 @@ class _Hook:
 
     def exec_module(self, module: ModuleType) -> None:
         path = module.__name__.removeprefix("agent.")
-        if path not in MODULES:
+        if path == "core":
+            vars(module)["__getattr__"] = functools.partial(_old_submodule, "core.")
             return
         names = [*vars(_today(MODULES[path])), *" ".join(SPLIT_OFF.get(path, {}).values()).split()]
         names += [old for old, today in WORDS.items() if today in names]
@@ -244,11 +253,11 @@ class _Hook:
 
 class _OldModule(ModuleType):
     def __setattr__(self, name: str, value: object) -> None:
-        """A program that sets a constant, such as a timeout, means the code that reads it."""
+        """A program that sets a constant or patches a function means the code that uses it."""
         super().__setattr__(name, value)
-        if name.isupper():
-            home = _home(self.__name__.removeprefix("agent."), name)
-            setattr(_today(home), WORDS.get(name, name), value)
+        if not name.startswith("__"):
+            today = _today(_home(self.__name__.removeprefix("agent."), name))
+            setattr(today, name if name in vars(today) else WORDS.get(name, name), value)
 
 
 def _today(path: str) -> ModuleType:
@@ -312,7 +321,7 @@ def _taking(old: str, today: Any) -> Any:
         return today(*arguments, **options)
 
     if isinstance(today, type):
-        wrapper: Any = _StandIn(today.__name__, (), {"today": today, "call": call})
+        wrapper: Any = _StandIn(today.__name__, (), {"today": today, "call": call, "old": old})
     else:
         wrapper = functools.wraps(today)(call)
     signature, old_by_new = inspect.signature(today), {new: word for word, new in renames.items()}
@@ -328,6 +337,19 @@ class _StandIn(type):
 
     today: type
     call: Callable[..., Any]
+
+    def __new__(cls, name: str, bases: Any, body: dict[str, Any], **options: Any) -> Any:
+        if not bases:
+            return super().__new__(cls, name, bases, body)
+        (stand_in,) = (base for base in bases if isinstance(base, cls))
+        real = tuple(base.today if base is stand_in else base for base in bases)
+        return _taking(vars(stand_in)["old"], type(stand_in.today)(name, real, body, **options))
+
+    def __init__(cls, *_arguments: object, **_options: object) -> None:
+        pass
+
+    def __subclasscheck__(cls, subclass: type) -> bool:
+        return issubclass(getattr(subclass, "today", subclass), cls.today)
 
     def __call__(cls, *arguments: object, **options: object) -> Any:
         return cls.call(*arguments, **options)

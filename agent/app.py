@@ -38,7 +38,7 @@ from agent.telemetry.metrics import Metrics
 log = structlog.get_logger()
 
 # Each bounds one step on the way to READY=1. Together they stay well inside TimeoutStartSec.
-STORED_STATE_SECONDS = 4
+STORED_STATE_SECONDS = 2
 REGISTRATION_SECONDS = 0.5
 # READY=1 starts kubelet. While pods depend on our being quick, the large imports let it go first.
 KUBELET_START_SECONDS = 3

@@ -89,7 +89,7 @@ CONTROLLERS = (
         checks=Lazy("agent.controllers.node_resource.checks:checks"),
         clean_up=CleanUp(
             run=Lazy("agent.controllers.node_resource.unpublish:clean_up"),
-            what="the node resources",
+            what="the node resources of controllers.nodeResource",
             shared_names=True,
             option="--node-resources",
         ),

@@ -11,13 +11,11 @@ from agent.telemetry.settings import LogSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    for entry, clean_up in ALL_CLEAN_UPS.items():
+    for clean_up in ALL_CLEAN_UPS.values():
         if clean_up.option:
             parser.add_argument(
                 clean_up.option,
-                action="append_const",
-                const=entry,
-                dest="only",
+                action="store_true",
                 help=f"remove only {clean_up.what}, even if that controller is now switched off",
             )
     parser.add_argument(
@@ -25,13 +23,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="also remove resources that pods request; kubelet fails those at its next start",
     )
-    parser.epilog = "What a controller publishes for the whole cluster goes from every Node."
+    parser.epilog = "For a controller with `scope: cluster`, every Node is cleared."
 
 
 def run(arguments: argparse.Namespace) -> int:
     configure_logging(LogSettings(level="error"))
     config = load_config(arguments.config)
-    entries = dict.fromkeys(arguments.only or safe_clean_ups(config))
+    given = {f"--{name}".replace("_", "-") for name, value in vars(arguments).items() if value}
+    chosen = [entry for entry, clean_up in ALL_CLEAN_UPS.items() if clean_up.option in given]
+    entries = chosen or list(safe_clean_ups(config))
     if running_components(config) & {entry.name for entry in entries}:
         raise AgentError(
             "the running agent would publish it all again; first switch the controller off and "

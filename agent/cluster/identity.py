@@ -1,12 +1,8 @@
-"""Which Node is ours.
-
-Both functions raise `UnavailableError` if only the server can tell, and it cannot be asked.
-"""
+"""Which Node is ours. Both functions raise `UnavailableError` if the server cannot be asked."""
 
 import os
 import socket
 
-from agent.aio.threads import in_thread
 from agent.cluster.client import Client
 from agent.cluster.errors import ApiError, UnavailableError
 from agent.cluster.kinds import SELF_REVIEWS
@@ -26,14 +22,13 @@ async def node_name(setting: str | None, client: Client) -> str:
 async def kubelet_node(client: Client) -> str | None:
     """The node whose kubelet our credentials are for, if any. Waits until there are some."""
     credentials, _ = await client.connection.opened()
-    try:
+    if not (credentials.token or credentials.impersonation):
+        return await x509.node_name_aside(credentials.certificate)
+    try:  # Only the server knows whom a token stands for.
         review = await client.create(SELF_REVIEWS, {})
-    except ApiError as error:  # The server is away, or older than Kubernetes 1.28.
-        if not (credentials.token or credentials.impersonation):
-            # The certificate comes second only because its parser costs several MiB for good.
-            return await in_thread(lambda: x509.node_name(credentials.certificate), name="x509")
-        if isinstance(error, UnavailableError):
-            raise  # Only the server knows whom a token stands for.
+    except UnavailableError:
+        raise
+    except ApiError:
         return None
     user: str = review.get("status", {}).get("userInfo", {}).get("username", "")
     return user.removeprefix(x509.NODE_USER) if user.startswith(x509.NODE_USER) else None

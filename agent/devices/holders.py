@@ -17,10 +17,14 @@ from agent.notice import Notice
 SETTLE_SECONDS = 0.05  # kubelet hears of a change before the disk does
 
 
+def holders_store(state_dir: Path) -> Store[frozenset[Holder]]:
+    return Store(state_dir / "holders.json", frozenset[Holder])
+
+
 class Holders:
     def __init__(self, state_dir: Path, bus: Bus) -> None:
         self.loaded = asyncio.Event()
-        self._store = Store(state_dir / "holders.json", frozenset[Holder])
+        self._store = holders_store(state_dir)
         self._bus = bus
         self._problem = Notice("holders not stored")
 

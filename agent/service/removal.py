@@ -38,9 +38,11 @@ def describe_holders(config: Config) -> list[str]:
 
 
 async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
+    from agent.devices.holders import holders_store
     from agent.kubelet.checkpoint import Checkpoint
     from agent.kubelet.pod_resources import PodResources
 
+    recorded = {(h.pod_uid, h.resource) for h in await holders_store(config.state_dir).load() or ()}
     allocations, listing = None, None
     with contextlib.suppress(AgentError):
         allocations = await Checkpoint(config.kubelet.device_plugin_dir).read()
@@ -49,7 +51,8 @@ async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
     for allocation in allocations or ():
         # The checkpoint keeps pods that have ended, so kubelet's own list decides if there is one.
         pod = listing and listing.holders.get((allocation.resource, allocation.ids[0]))
-        if _is_ours(allocation, config) and (pod or not listing):
+        ours = (allocation.pod_uid, allocation.resource) in recorded or _is_ours(allocation, config)
+        if ours and (pod or not listing):
             name = "/".join(pod) if pod else f"pod {allocation.pod_uid}"
             held[f"{name} ({allocation.container})", allocation.resource] += len(allocation.ids)
     return held

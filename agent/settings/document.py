@@ -20,7 +20,7 @@ MAX_VALUE_LENGTH = 4096  # the longest path; an alias repeats the work of readin
 
 # Editors and web pages put these where the author typed a plain space, or nothing.
 _SPACES = "\t\xa0\u2007\u202f"
-_QUOTED_OR_INVISIBLE = re.compile(r"""("[^"\n]*"|'[^'\n]*')|[\u200b\ufeff]""")
+_INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
 
 
 class _Loader(yaml.SafeLoader):
@@ -75,7 +75,7 @@ def _read_text(path: Path) -> str:
         raise ConfigError(f"{path}: larger than 1 MiB; check that this is the configuration file")
     # YAML has JSON's encodings. PyYAML's own decoding would refuse a file for a comment in Latin-1.
     text = io.TextIOWrapper(io.BytesIO(content), json.detect_encoding(content), "replace").read()
-    return _QUOTED_OR_INVISIBLE.sub(r"\1", text).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
+    return text.translate(_INVISIBLE).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
 
 
 def _check_size(text: str, path: Path) -> None:

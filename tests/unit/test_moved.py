@@ -86,6 +86,17 @@ def test_old_keywords_and_attributes_reach_todays():
     assert bus.holdings is bus.allocations
 
 
+def test_an_old_record_can_be_subclassed():
+    import agent
+
+    class Named(agent.core.offers.Offer, frozen=True):
+        def name(self):
+            return self.resource
+
+    named = Named(TOYS, "toy", (), standings=())
+    assert (named.name(), isinstance(named, DeviceList)) == (TOYS, True)
+
+
 def test_what_changed_its_shape_still_does_its_job():
     from agent.doctor.devices import cards
     from agent.service.starter import Survey, starter_config

@@ -29,34 +29,16 @@ def kubelets(server, tmp_path):
     return write_kubeconfig(tmp_path / "c", server.url, user)
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        pytest.param(is_user("system:node:rack-1.example"), id="server-says"),
-        pytest.param(lambda exchange: exchange.refuse(404), id="before-1.28"),
-        pytest.param(lambda exchange: exchange.refuse(401), id="certificate-refused"),
-        pytest.param(lambda exchange: exchange.drop(), id="server-away"),
-    ],
-)
-async def test_node_name_order(server, kubelets, monkeypatch, answer):
-    async with connect(kubelets) as client, running(identity.node_name(None, client)) as naming:
-        answer(await server.next())
-        assert await naming == "rack-1.example"
+async def test_node_name_order(server, kubelets, monkeypatch):
+    async with connect(kubelets) as client:
+        assert await identity.node_name(None, client) == "rack-1.example"
         monkeypatch.setenv("NODE_NAME", "from-env")
         assert await identity.node_name(None, client) == "from-env"
         assert await identity.node_name("from-setting", client) == "from-setting"
+    assert server.waiting.empty()
 
 
-@pytest.mark.parametrize(
-    ("answer", "is_loaded"),
-    [
-        pytest.param(is_user("system:node:rack-1.example"), False, id="ordinary-node"),
-        pytest.param(lambda exchange: exchange.refuse(404), True, id="before-1.28"),
-    ],
-)
-async def test_the_agent_loads_cryptography_only_if_the_server_will_not_name_the_node(
-    server, kubelets, tmp_path, answer, is_loaded
-):
+async def test_an_ordinary_node_does_not_load_cryptography(server, kubelets, tmp_path):
     config = {
         "kubeconfig": str(kubelets),
         "stateDir": str(tmp_path / "state"),
@@ -72,10 +54,8 @@ async def test_the_agent_loads_cryptography_only_if_the_server_will_not_name_the
     (file := tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     agent = await asyncio.create_subprocess_exec(COMMAND, "run", "--config", file)
     try:
-        while "rack-1.example" not in str((exchange := await server.next()).query):
-            if exchange.path.endswith("/selfsubjectreviews"):
-                answer(exchange)
-        assert ("/cryptography/" in Path(f"/proc/{agent.pid}/maps").read_text()) == is_loaded
+        assert "rack-1.example" in str((await server.next()).query)
+        assert "/cryptography/" not in Path(f"/proc/{agent.pid}/maps").read_text()
     finally:
         agent.kill()
         await agent.wait()
