@@ -16,7 +16,7 @@ class Cordons(Struct, frozen=True):
     """How often each name was uncordoned. A fault ends when its device's count moves on."""
 
 
-class Holder(Struct, frozen=True, rename="camel"):
+class Holder(Struct, frozen=True, order=True, rename="camel"):
     """A pod that has IDs of a resource from one of our plugins."""
 
     plugin: str

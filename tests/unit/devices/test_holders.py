@@ -1,5 +1,7 @@
 """A plugin that marks nothing keeps its own holders when it is switched off, and no others."""
 
+from msgspec.structs import replace
+
 from agent.devices.model import ContainerEdits
 from tests.support.toy import TOYS, ToyPlugin, toy
 from tests.support.wait import eventually
@@ -20,7 +22,7 @@ async def restart_switched_off(node):
 
 async def admit_one(node):
     await node.kubelet.start()
-    await node.start_agent(Unmarked(toy("a")))
+    await node.start_agent(Unmarked(replace(toy("a"), terms="")))
     await node.wait_list({"a-0": True, "a-1": True})
     await node.kubelet.admit("holder", {TOYS: 1})
     await eventually((node.root / "state/holders.json").exists)
@@ -30,6 +32,13 @@ async def test_its_holder_stays_listed_through_a_restart(toy_node):
     await admit_one(toy_node)
     await restart_switched_off(toy_node)
     assert [run.ids for run in toy_node.bus.device_lists.value[TOYS].runs] == [("a-0",)]
+
+
+async def test_several_holders_are_stored(toy_node):
+    await admit_one(toy_node)
+    await toy_node.kubelet.admit("second", {TOYS: 1})
+    file = toy_node.root / "state/holders.json"
+    await eventually(lambda: file.read_text().count("podUid") == 2)
 
 
 async def test_a_holder_that_it_never_served_is_left_to_its_successor(toy_node):
