@@ -11,9 +11,11 @@ from agent.aio.topic import Topic, Wakeup, subscribe
 from agent.devices.grace import HardwareGrace
 from agent.devices.lists import DeviceList, derive_lists, owns
 from agent.devices.model import Allocation, Inventory
-from agent.devices.plugin import Plugin
+from agent.devices.plugin import Plugin, Sized
 from agent.devices.registry import PluginRegistry, PluginRunner
+from agent.devices.size import too_many_ids
 from agent.devices.topics import Bus
+from agent.manager.report import Report
 
 log = structlog.get_logger()
 
@@ -54,6 +56,17 @@ class ListPublisher:
                 # Kubelet hears of a change before the log and the disk do.
                 loop.call_later(AFTERWARDS_SECONDS, _log_changes, before, device_lists)
                 loop.call_later(AFTERWARDS_SECONDS, unsaved.set)
+
+    def report(self) -> Report:
+        warnings = (
+            too_many_ids(resource, each.capacity, self._remedy_for_size(each))
+            for resource, each in self._bus.device_lists.value.items()
+        )
+        return Report(warnings=tuple(filter(None, warnings)))
+
+    def _remedy_for_size(self, device_list: DeviceList) -> str:
+        plugin = self._registry[device_list.plugin]
+        return plugin.fewer_ids(device_list.resource) if isinstance(plugin, Sized) else "list fewer"
 
     async def _save_grace(self, unsaved: Wakeup) -> None:
         while await unsaved.wait():

@@ -16,6 +16,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from agent.devices.model import Device
+from agent.devices.size import HARMLESS_IDS
 from agent.plugins.lvm.groups import Scan, Volume, VolumeGroup
 from agent.plugins.lvm.settings import Pool
 from agent.quantity import approximate_bytes, format_bytes
@@ -67,7 +68,7 @@ def _partition_group(pool: Pool, group: VolumeGroup, holders: Holders) -> Partit
         return unusable(
             pool,
             f"{listed} {partitioning(pool.unit)} do not fit in kubelet's limit of 4 MiB "
-            f"for one list; {advice_on_unit(pool)}",
+            f"for one list; {advice_on_unit(pool, listed)}",
         )
     if group.fault:
         reason = f"volume group {group.name!r} can make no volumes: {group.fault}"
@@ -84,8 +85,13 @@ def _partition_group(pool: Pool, group: VolumeGroup, holders: Holders) -> Partit
     return Partition(device, listed, min(listed, _highest_offered(held, healthy - len(held))))
 
 
-def advice_on_unit(pool: Pool) -> str:
-    return f"raise the unit of {pool.volume_group!r} in plugins.lvm.pools"
+def advice_on_unit(pool: Pool, listed: int = 0) -> str:
+    """Given the number of units, name the smallest power of two that makes them few enough."""
+    advice = f"raise the unit of {pool.volume_group!r} in plugins.lvm.pools"
+    if listed <= HARMLESS_IDS:
+        return advice
+    least = -(-listed * pool.unit // HARMLESS_IDS)
+    return f"{advice} to {format_bytes(1 << (least - 1).bit_length())}"
 
 
 def number_of(device_id: str) -> int | None:
@@ -118,17 +124,19 @@ def _highest_offered(held: Set[str], spare: int) -> int:
 
 
 def _why_absent(name: str, scan: Scan) -> str:
+    if name in scan.unreachable:
+        return f"volume group {name!r} cannot be used: {scan.unreachable[name]}"
     if any(f"Cannot access VG {name} with system ID" in line for line in scan.warnings):
         return f"volume group {name!r} has another host's system ID; see `vgs --foreign`"
     if not scan.groups:
         return (
-            f"volume group {name!r} is not on this node, where lvm sees none at all; create it "
-            "with vgcreate, or check that the agent runs as root and can see the disks"
+            f"volume group {name!r} is not on this node, where lvm sees none at all; check that "
+            "the agent runs as root and can see the disks, or create it on empty ones"
         )
     found = ", ".join(group.name for group in scan.groups)
     return (
-        f"volume group {name!r} is not on this node (found: {found}); "
-        "create it with vgcreate or correct plugins.lvm.pools"
+        f"volume group {name!r} is not on this node (found: {found}); correct plugins.lvm.pools "
+        "or the filter in lvm.conf, or create it with vgcreate on empty disks"
     )
 
 

@@ -3,8 +3,9 @@
 from collections.abc import Set
 
 from agent.devices.checks import PluginChecks, Seen
+from agent.devices.size import too_many_ids
 from agent.manager.findings import Finding
-from agent.plugins.lvm.capacity import Partition, number_of, partition_pool
+from agent.plugins.lvm.capacity import Partition, advice_on_unit, number_of, partition_pool
 from agent.plugins.lvm.settings import LvmSettings
 from agent.plugins.lvm.tool import LvmTool
 
@@ -13,9 +14,13 @@ class LvmChecks(PluginChecks[LvmSettings]):
     async def hardware(self) -> Seen:
         if not self.settings.pools:
             return Seen([self.check.ok("no pools")])
-        scan = await LvmTool().scan()
+        scan = await LvmTool([pool.volume_group for pool in self.settings.pools]).scan()
         partitions = [partition_pool(pool, scan, {}) for pool in self.settings.pools]
-        return Seen(list(map(self._judge, partitions)), [each.device for each in partitions])
+        findings = list(map(self._judge, partitions))
+        for pool, each in zip(self.settings.pools, partitions, strict=True):
+            if text := too_many_ids(pool.resource, each.listed, advice_on_unit(pool, each.listed)):
+                findings.append(self.check.warning(text))
+        return Seen(findings, [each.device for each in partitions])
 
     def is_own_id(self, device_id: str, device_names: Set[str]) -> bool:
         return bool(number_of(device_id))

@@ -1,6 +1,7 @@
 """Volume groups as one look at LVM found them, and the reading of lvm's report. Pure."""
 
 import re
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec import Struct
@@ -8,6 +9,12 @@ from msgspec import Struct
 from agent.errors import AgentError
 
 OWNER_TAG = "pod="
+# A new volume adds under 1 KiB to its group's metadata, and lvm keeps up to 1 KiB back.
+METADATA_BYTES_NEEDED = 2048
+SHARED = (
+    "it is shared with other hosts, which needs lvmlockd and lets them take its space at any time; "
+    "use a local group"
+)
 
 
 class LvmError(AgentError):
@@ -38,6 +45,8 @@ class Scan(Struct, frozen=True):
     groups: tuple[VolumeGroup, ...] = ()
     """Two of them may have one name."""
     warnings: tuple[str, ...] = ()
+    unreachable: Mapping[str, str] = {}
+    """By name, why a group that is not among `groups` may well exist all the same."""
 
 
 # The report's rows. Every value is a string, and an empty one means unknown.
@@ -46,12 +55,17 @@ class _GroupRow(Struct):
     vg_attr: str
     vg_size: str
     vg_missing_pv_count: str
+    vg_mda_free: str = ""
+    lv_count: str = ""
+    max_lv: str = ""
 
 
 class _DiskRow(Struct):
     pv_name: str
     pv_attr: str
     pv_free: str
+    pv_major: str = ""
+    pv_minor: str = ""
 
 
 class _VolumeRow(Struct):
@@ -71,8 +85,10 @@ class _Report(Struct):
     report: list[_Entry]
 
 
-def read_scan(stdout: bytes, stderr: str) -> Scan:
-    """Read what a successful `lvm fullreport` wrote."""
+def read_scan(
+    stdout: bytes, stderr: str, is_read_only: Callable[[str], bool] = lambda _number: False
+) -> Scan:
+    """Read what `lvm fullreport` wrote. `is_read_only` judges a disk by its `major:minor`."""
     try:
         report = msgspec.json.decode(stdout, type=_Report)
     except ValueError as error:  # msgspec's own errors, and UnicodeDecodeError
@@ -80,17 +96,18 @@ def read_scan(stdout: bytes, stderr: str) -> Scan:
             f"lvm's report cannot be read ({error}); "
             "check that `lvm fullreport --reportformat json` prints JSON alone"
         ) from None
-    # The rows of a cloned disk look normal. Only a warning names the copy that lvm chose.
-    cloned = set(re.findall(r"PV \S+ prefers device (\S+)", stderr))
-    groups = (_read_group(row, entry, cloned) for entry in report.report for row in entry.vg)
+    groups = (
+        _read_group(row, entry, _fault(row, entry) or _disk_fault(entry.pv, stderr, is_read_only))
+        for entry in report.report
+        for row in entry.vg
+    )
     return Scan(
         tuple(sorted(groups, key=lambda group: group.name)),
         tuple(line.strip() for line in stderr.splitlines() if line.strip()),
     )
 
 
-def _read_group(row: _GroupRow, entry: _Entry, cloned: set[str]) -> VolumeGroup:
-    fault = _fault(row, entry.pv, cloned)
+def _read_group(row: _GroupRow, entry: _Entry, fault: str) -> VolumeGroup:
     size = _bytes(row.vg_size)
     free = [_bytes(disk.pv_free) for disk in entry.pv if disk.pv_attr.startswith("a")]
     if size is None or None in free:
@@ -104,18 +121,61 @@ def _read_group(row: _GroupRow, entry: _Entry, cloned: set[str]) -> VolumeGroup:
     )
 
 
-def _fault(row: _GroupRow, disks: list[_DiskRow], cloned: set[str]) -> str:
-    if row.vg_attr[3:4] == "p" or _bytes(row.vg_missing_pv_count):
-        return "it has lost a disk; see which with `pvs`, and bring it back"
-    if row.vg_attr[2:3] == "x":
-        return "it is exported; take it back with vgimport"
-    if row.vg_attr[:1] == "r":
-        return "it is read-only; see `vgs -o+vg_permissions`"
-    if twice := sorted(cloned & {disk.pv_name for disk in disks}):
-        return (
-            f"its disk {twice[0]} is seen twice; "
-            "hide the copy with a filter in lvm.conf, or run vgimportclone"
-        )
+def _fault(row: _GroupRow, entry: _Entry) -> str:
+    """Say why `lvcreate` would refuse the group, however many bytes it has free."""
+    flags = row.vg_attr.ljust(7)
+    volumes, limit, room = _bytes(row.lv_count), _bytes(row.max_lv), _bytes(row.vg_mda_free)
+    faults = (
+        (
+            flags[3] == "p" or _bytes(row.vg_missing_pv_count),
+            "it has lost a disk; see which with `pvs`, and bring it back",
+        ),
+        (flags[2] == "x", "it is exported; take it back with vgimport"),
+        (flags[0] == "r", "it is read-only; see `vgs -o+vg_permissions`"),
+        (flags[5] in "sc", SHARED),
+        (
+            flags[6] == "P",
+            "it requires a persistent reservation; run `vgchange --persist start`",
+        ),
+        (
+            any(volume.lv_attr[6:7] == "u" for volume in entry.lv),
+            "it holds a kind of volume that this lvm does not know; upgrade lvm2",
+        ),
+        (
+            limit and (volumes or 0) >= limit,
+            f"it has reached its limit of {limit} volumes; lift that with `vgchange -l 0`",
+        ),
+        (
+            room is not None and room < METADATA_BYTES_NEEDED,
+            "its metadata area is full; remove a volume, or move to disks with a larger one",
+        ),
+        (
+            entry.pv and not any(disk.pv_attr.startswith("a") for disk in entry.pv),
+            "none of its disks is allocatable; open one with `pvchange -x y`",
+        ),
+        (
+            len(entry.lv) < (volumes or 0),
+            "lvm reported only some of its volumes; see what `lvs` says",
+        ),
+    )
+    return next((fault for applies, fault in faults if applies), "")
+
+
+def _disk_fault(disks: list[_DiskRow], stderr: str, is_read_only: Callable[[str], bool]) -> str:
+    """The rows of such a disk look normal. Only a warning, or the kernel, tells."""
+    for disk in disks:
+        name = disk.pv_name
+        if re.search(rf"PV \S+ prefers device {re.escape(name)}\s", stderr + "\n"):
+            return (
+                f"its disk {name} is seen twice; "
+                "hide the copy with a filter in lvm.conf, or run vgimportclone"
+            )
+        if f"Device {name} has size of" in stderr and "smaller than" in stderr:
+            return f"its disk {name} has shrunk; give it its size back, or run pvresize"
+        if re.search(rf"PV {re.escape(name)} \S+ belongs to VG", stderr):
+            return f"two groups claim its disk {name}; see what `vgck` says"
+        if is_read_only(f"{disk.pv_major}:{disk.pv_minor}"):
+            return f"its disk {name} is read-only; see dmesg, then run `blockdev --setrw {name}`"
     return ""
 
 

@@ -49,7 +49,9 @@ class LvmPlugin:
         self._pools = {pool.resource: pool for pool in settings.pools}
         self._bus = bus
         self._metrics = metrics
-        self._scanner = Scanner(lvm or LvmTool(), metrics)
+        self._scanner = Scanner(
+            lvm or LvmTool([pool.volume_group for pool in settings.pools]), metrics
+        )
         self._ids: tuple[str, ...] = ()  # "1", "2", ...: made once, and shared by the pools
         self._most_listed: dict[str, int] = defaultdict(int)
 
@@ -97,7 +99,9 @@ class LvmPlugin:
 
     def fewer_ids(self, resource: str) -> str:
         pool = self._pools.get(resource)
-        return capacity.advice_on_unit(pool) if pool else f"end the pods that hold {resource}"
+        if pool is None:
+            return f"end the pods that hold {resource}"
+        return capacity.advice_on_unit(pool, self._most_listed.get(resource, 0))
 
     def _reservation(self, allocation: Allocation) -> Reservation:
         recorded = allocation.answer.annotations.get(mark(self.name, allocation.resource), "")

@@ -5,30 +5,57 @@ import os
 import shutil
 import signal
 import subprocess
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from subprocess import CompletedProcess
+from typing import Protocol, TypeVar
+
+from msgspec.structs import replace
 
 from agent.aio.threads import SerialExecutor
+from agent.plugins.lvm import absence, host_settings
 from agent.plugins.lvm.changes import watch_for_changes
 from agent.plugins.lvm.groups import LvmError, Scan, read_scan
 
+T = TypeVar("T")
+
 DEADLINE_SECONDS = 10.0  # a report takes under 0.1 s, unless a disk does not answer
+SEARCH_SECONDS = 5.0  # for a missing group, on disks that lvm may have been told to leave alone
+
+AS_JSON = (
+    "--readonly",  # takes no lock, so it never waits for a writer and never delays one
+    *("--reportformat", "json", "--units", "b", "--nosuffix"),
+    "--config",  # the host's lvm.conf could otherwise break the JSON, drop keys or change values
+    'log{prefix="" command_names=0 report_command_log=0 verbose=0 silent=0} '
+    "report{buffered=1 columns_as_rows=0 compact_output=0 headings=1 prefixes=0 quoted=1 "
+    'compact_output_cols="" list_item_separator=","}',
+)
+
+
+def _section(name: str, fields: str) -> tuple[str, ...]:
+    return "--configreport", name, "-o", fields, "-O", fields.partition(",")[0]
+
 
 # One report has each group with its disks and volumes, all from one version of its metadata.
 # It names no group, because a missing one would fail the whole command.
 FULL_REPORT = (
     "fullreport",
-    "--readonly",  # takes no lock, so it never waits for a writer and never delays one
-    *("--reportformat", "json", "--units", "b", "--nosuffix"),
-    "--config",  # the host's lvm.conf could otherwise break the JSON or drop keys
-    'log{prefix="" command_names=0 report_command_log=0} '
-    "report{compact_output=0 quoted=1 prefixes=0}",
-    *("--configreport", "vg", "-o", "vg_name,vg_attr,vg_size,vg_missing_pv_count"),
-    *("--configreport", "pv", "-o", "pv_name,pv_attr,pv_free"),
-    *("--configreport", "lv", "-o", "lv_name,lv_size,lv_attr,lv_tags"),
+    *AS_JSON,
+    *_section("vg", "vg_name,vg_attr,vg_size,vg_missing_pv_count,vg_mda_free,lv_count,max_lv"),
+    *_section("pv", "pv_name,pv_attr,pv_free,pv_major,pv_minor"),
+    *_section("lv", "lv_name,lv_size,lv_attr,lv_tags"),
     # These two cannot be left out, only kept short.
-    *("--configreport", "pvseg", "-o", "pvseg_start", "--configreport", "seg", "-o", "segtype"),
+    *_section("pvseg", "pvseg_start"),
+    *_section("seg", "segtype"),
 )
+
+ENVIRONMENT = {
+    "LC_ALL": "C",
+    "LVM_SUPPRESS_FD_WARNINGS": "1",
+    # lvm prints notices in the middle of its JSON. This leaves stdout to the report alone.
+    "LVM_REPORT_FD": "1",
+    "LVM_OUT_FD": "2",
+}
 
 
 class Lvm(Protocol):
@@ -46,7 +73,88 @@ def find_lvm() -> str | None:
 
 
 class LvmTool:
-    """The host's lvm2.
+    """The host's lvm2. For the groups in `wanted`, it also finds out why one cannot be used."""
+
+    def __init__(self, wanted: Collection[str] = ()) -> None:
+        self._wanted = frozenset(wanted)
+        self._reports, self._searches = _Runner(), _Runner()
+        self._settings: tuple[object, str] = (None, "")  # by the state of lvm's files
+
+    async def scan(self) -> Scan:
+        scan = await self._reports.run(FULL_REPORT, _read_report, DEADLINE_SECONDS)
+        if not self._wanted:
+            return scan
+        settings = await self._host_settings()
+        groups = (
+            replace(group, fault=group.fault or host_settings.forbidding(settings, group.name))
+            for group in scan.groups
+        )
+        missing = self._wanted - {group.name for group in scan.groups}
+        unreachable = await self._search(missing, scan) if missing else {}
+        return Scan(tuple(groups), scan.warnings, unreachable)
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        await watch_for_changes(on_change)
+
+    async def _host_settings(self) -> str:
+        with contextlib.suppress(OSError, LvmError):  # the last ones hold
+            files = {path: path.stat().st_mtime_ns for path in _system_dir().glob("*.conf")}
+            if files != self._settings[0]:
+                command = host_settings.SHOW_SETTINGS
+                self._settings = (
+                    files,
+                    await self._reports.run(command, _all_output, SEARCH_SECONDS),
+                )
+        return self._settings[1]
+
+    async def _search(self, missing: frozenset[str], scan: Scan) -> dict[str, str]:
+        async def look(*options: str) -> bytes:
+            command = (*absence.LIST_EVERY_GROUP, *AS_JSON, *options)
+            return await self._searches.run(command, lambda done: done.stdout, SEARCH_SECONDS)
+
+        reasons = absence.explain_unreadable(missing, scan.warnings)
+        try:
+            skipped = absence.explain_skipped(await look())
+            if missing - skipped.keys() and (_system_dir() / "devices").is_dir():
+                reasons |= absence.explain_unlisted(await look(*absence.IGNORE_DEVICES_FILE))
+            reasons |= skipped
+        except LvmError as error:
+            reasons = dict.fromkeys(missing, f"the search for it failed: {error}") | reasons
+        return {name: reason for name, reason in reasons.items() if name in missing}
+
+
+def _read_report(done: CompletedProcess[bytes]) -> Scan:
+    messages = done.stderr.decode(errors="replace")
+    if done.returncode == 0:
+        return read_scan(done.stdout, messages, _is_read_only)
+    # lvm goes on after a group that it cannot read, and ends with 5. The others are whole.
+    with contextlib.suppress(LvmError):
+        if (
+            done.returncode == 5
+            and (scan := read_scan(done.stdout, messages, _is_read_only)).groups
+        ):
+            return scan
+    said = " ".join(messages.split())[-500:] or "no message"
+    raise LvmError(f"lvm failed with status {done.returncode}: {said}")
+
+
+def _all_output(done: CompletedProcess[bytes]) -> str:
+    return (done.stdout + done.stderr).decode(errors="replace")
+
+
+def _is_read_only(number: str) -> bool:
+    try:
+        return Path("/sys/dev/block", number, "ro").read_text().strip() == "1"
+    except OSError:
+        return False
+
+
+def _system_dir() -> Path:
+    return Path(os.environ.get("LVM_SYSTEM_DIR") or "/etc/lvm")
+
+
+class _Runner:
+    """Runs one command at a time, and reads its output, on a thread.
 
     A command that overruns is killed but not waited for, since a process inside a dead disk's
     driver cannot die. No other is started until it has.
@@ -56,42 +164,36 @@ class LvmTool:
         self._executor = SerialExecutor("lvm")
         self._process: subprocess.Popen[bytes] | None = None
 
-    async def scan(self) -> Scan:
+    async def run(
+        self, command: Sequence[str], read: Callable[[CompletedProcess[bytes]], T], seconds: float
+    ) -> T:
         try:
-            return await self._executor.call(self._report, deadline=DEADLINE_SECONDS)
+            return await self._executor.call(lambda: read(self._run(command)), deadline=seconds)
         except TimeoutError:
             raise LvmError(
-                f"lvm did not answer within {DEADLINE_SECONDS:g} s; "
+                f"lvm did not answer within {seconds:g} s; "
                 "look in the kernel's log for a disk that hangs"
             ) from None
         finally:
             self._kill()
 
-    async def watch(self, on_change: Callable[[], None]) -> None:
-        await watch_for_changes(on_change)
-
-    def _report(self) -> Scan:
+    def _run(self, command: Sequence[str]) -> CompletedProcess[bytes]:
         program = find_lvm()
         if program is None:
             raise LvmError("lvm is not on PATH, nor in /usr/sbin or /sbin; install lvm2")
         try:
             process = self._process = subprocess.Popen(
-                [program, *FULL_REPORT],
+                [program, *command],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                env={**os.environ, "LC_ALL": "C", "LVM_SUPPRESS_FD_WARNINGS": "1"},
+                env=os.environ | ENVIRONMENT,
                 process_group=0,  # `lvm` may be a wrapper script, whose children must go with it
             )
         except OSError as error:
             raise LvmError(f"{program} cannot be run: {error.strerror}") from None
         stdout, stderr = process.communicate()
-        messages = stderr.decode(errors="replace")
-        if process.returncode != 0:
-            # What it printed may be valid JSON that lacks a group, so none of it is used.
-            said = " ".join(messages.split())[-500:] or "no message"
-            raise LvmError(f"lvm failed with status {process.returncode}: {said}")
-        return read_scan(stdout, messages)
+        return CompletedProcess(command, process.returncode, stdout, stderr)
 
     def _kill(self) -> None:
         if self._process and self._process.returncode is None:
