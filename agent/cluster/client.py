@@ -177,7 +177,9 @@ class Client:
             yield page
             if not page.metadata.next_page:
                 return
-            query = {**query, "continue": page.metadata.next_page}
+            # The token stands for a version, and the server refuses a second one.
+            query = {key: query[key] for key in query if not key.startswith("resourceVersion")}
+            query["continue"] = page.metadata.next_page
 
     @asynccontextmanager
     async def watch(

@@ -7,7 +7,10 @@ import, copies private keys to /tmp, and breaks for good once /tmp is cleaned.
 """
 
 import base64
+import contextlib
 import os
+import re
+import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
@@ -20,15 +23,21 @@ import yaml
 from agent.cluster.errors import CredentialsError, NoCredentialsError
 from agent.cluster.kinds import Json
 from agent.cluster.proxy import proxy_for
+from agent.host.peer import peer_of
 
 SERVICE_ACCOUNT_DIR = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 KUBELET_KUBECONFIGS = (
     Path("/etc/kubernetes/kubelet.conf"),  # kubeadm
     Path("/var/lib/rancher/k3s/agent/kubelet.kubeconfig"),
     Path("/var/lib/rancher/rke2/agent/kubelet.kubeconfig"),
+    Path("/run/k0s/nllb/kubeconfig.yaml"),  # k0s's load balancer; the next names one controller
     Path("/var/lib/k0s/kubelet.conf"),
+    Path("/var/snap/microk8s/current/credentials/kubelet.config"),
+    Path("/var/lib/kubelet/kubeconfig"),
 )
+KUBELET_SOCKET = Path("/var/lib/kubelet/device-plugins/kubelet.sock")
 EXEC_PLUGIN_SECONDS = 20
+MAX_KUBECONFIG_BYTES = 4 * 2**20
 
 
 class Credentials(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,6 +70,8 @@ def load(kubeconfig: Path | None) -> Credentials:
     except yaml.YAMLError:
         # The parser's own message quotes the line, which may be a key or a token.
         raise CredentialsError(f"cannot use {source}: it is not valid YAML") from None
+    except RecursionError:
+        raise CredentialsError(f"cannot use {source}: it is nested too deeply") from None
     except (OSError, ValueError, TypeError, subprocess.SubprocessError) as error:
         raise CredentialsError(f"cannot use {source}: {error}") from error
 
@@ -76,10 +87,22 @@ def find(kubeconfig: Path | None) -> list[Path]:
         return [SERVICE_ACCOUNT_DIR]
     else:
         candidates = list(KUBELET_KUBECONFIGS)
-        found = [path for path in candidates if _is_there(path)][:1]
+        found = [path for path in candidates if _is_there(path)][:1] or _of_running_kubelet()
     if not found:
         raise NoCredentialsError(f"no kubeconfig at {', '.join(map(str, candidates))}")
     return found
+
+
+def _of_running_kubelet() -> list[Path]:
+    """The file that kubelet's own command line names, if it keeps one in an unusual place."""
+    with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        probe.connect(str(KUBELET_SOCKET))
+        process = Path("/proc", str(peer_of(probe).pid))
+        command = os.fsdecode((process / "cmdline").read_bytes())
+        named = re.findall(r"\0--kubeconfig[=\0]([^\0]+)", command)[-1:]  # the last one counts
+        return [path for name in named if _is_there(path := (process / "cwd").resolve() / name)]
+    return []
 
 
 def _is_there(path: Path) -> bool:
@@ -142,7 +165,7 @@ def _from_kubeconfigs(paths: list[Path], source: str) -> Credentials:
     server = server if "://" in server else f"https://{server}"
     if user.fields.get("auth-provider") or user.fields.get("password"):
         raise ValueError("give its user a client certificate, a token or an exec plugin")
-    issued = _run_exec_plugin(user) if user.fields.get("exec") else _Issued()
+    issued = _run_exec_plugin(user, cluster) if user.fields.get("exec") else _Issued()
     token = (issued.token or user.file("tokenFile").decode() or user.text("token")).strip()
     if not token.isprintable():
         raise ValueError("its token is not one line of text")
@@ -173,7 +196,11 @@ def _impersonation(user: _Entry) -> Iterator[tuple[str, str]]:
             yield f"Impersonate-{name}", text
 
 
-def _parse(content: bytes) -> Any:
+def _parse(path: Path) -> Any:
+    with path.open("rb") as file:
+        content = file.read(MAX_KUBECONFIG_BYTES + 1)
+    if len(content) > MAX_KUBECONFIG_BYTES:
+        raise ValueError("it is larger than 4 MiB; check that this is a kubeconfig")
     try:
         return msgspec.json.decode(content)  # The YAML parser refuses JSON that has tabs.
     except ValueError:
@@ -185,7 +212,7 @@ def _current_context(paths: list[Path]) -> tuple[_Entry, _Entry]:
     current = ""
     entries: dict[tuple[str, Any], _Entry] = {}
     for path in paths:
-        config = msgspec.convert(_parse(path.read_bytes()) or {}, _Kubeconfig)
+        config = msgspec.convert(_parse(path) or {}, _Kubeconfig)
         current = current or config.current_context or ""
         sections = {"cluster": config.clusters, "user": config.users, "context": config.contexts}
         for section, items in sections.items():
@@ -210,6 +237,7 @@ class _ExecPlugin(msgspec.Struct, rename="camel"):
     command: str
     args: list[str] | None = None
     env: list[dict[str, str]] | None = None
+    provide_cluster_info: bool | None = None
 
 
 class _Issued(msgspec.Struct, rename="camel"):
@@ -222,16 +250,26 @@ class _ExecCredential(msgspec.Struct):
     status: _Issued
 
 
-def _run_exec_plugin(user: _Entry) -> _Issued:
+def _cluster_info(cluster: _Entry) -> Json:
+    """What client-go tells an exec plugin that has `provideClusterInfo`."""
+    same = ("server", "tls-server-name", "insecure-skip-tls-verify", "proxy-url")
+    info = {name: cluster.fields.get(name) for name in (*same, "disable-compression")}
+    info["certificate-authority-data"] = cluster.pem("certificate-authority")  # goes as base64
+    for extension in msgspec.convert(cluster.fields.get("extensions") or [], list[Json]):
+        if extension.get("name") == "client.authentication.k8s.io/exec":
+            info["config"] = extension.get("extension")
+    return {name: value for name, value in info.items() if value}
+
+
+def _run_exec_plugin(user: _Entry, cluster: _Entry) -> _Issued:
     plugin = msgspec.convert(user.fields["exec"], _ExecPlugin)
     command = (
         user.directory.absolute() / plugin.command if "/" in plugin.command else plugin.command
     )
-    request = {
-        "apiVersion": plugin.api_version,
-        "kind": "ExecCredential",
-        "spec": {"interactive": False},
-    }
+    spec: Json = {"interactive": False}
+    if plugin.provide_cluster_info:
+        spec["cluster"] = _cluster_info(cluster)
+    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
     environment = {item.get("name", ""): item.get("value", "") for item in plugin.env or ()}
     environment["KUBERNETES_EXEC_INFO"] = msgspec.json.encode(request).decode()
     done = subprocess.run(

@@ -47,9 +47,12 @@ class Transport:
                 raise CredentialsError(
                     f"cannot use the certificates or key of {credentials.source}: {error}"
                 ) from error
+        pool: Any = self._api.rest_client.pool_manager
+        # Go trusts whichever certificate the kubeconfig names. OpenSSL would insist on its root.
+        pool.connector._ssl.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
         self._api.user_agent = f"device-agent/{__version__}"
         # On the pool, because the headers of one call cannot repeat a name.
-        self._api.rest_client.pool_manager.headers.extend(credentials.impersonation)
+        pool.headers.extend(credentials.impersonation)
 
     @asynccontextmanager
     async def send(

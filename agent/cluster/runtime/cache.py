@@ -38,7 +38,10 @@ class Cache(Generic[R]):
         self.problem = ""
         """Why the state is not SYNCED, for a person to read."""
         self.listed_at: float | None = None
-        """The `time.monotonic()` at which the last complete list began."""
+        """A `time.monotonic()` up to which the last complete list is sure to be current.
+
+        None before the first list, and minus infinity after one that may have been stale.
+        """
         self._records: dict[str, R] = {}
         self._uids: dict[str, str] = {}
         self._handlers: list[Handler[R]] = []

@@ -1,14 +1,17 @@
 """List and watch one kind for ever, keeping a `Cache` of small records.
 
-Every list asks for the current state, so the cache never goes back in time. A watch that ends,
-falls silent or cannot connect resumes from the last resourceVersion; anything else lists again.
-No failure ends the informer: it shows in `state` and `problem`, and is retried with back-off.
+No list goes back in time. Each asks for the current state, except those of one node's pods, which
+come from the server's cache unless somebody has asked for proof with `request_list`. A watch that
+ends, falls silent or cannot connect resumes from the last resourceVersion; anything else lists
+again. No failure ends the informer: it shows in `state` and `problem`, and is retried with back-
+off.
 """
 
 import asyncio
 import random
 import time
 from collections.abc import Callable
+from math import inf
 from typing import Any, Protocol, TypeVar
 
 import msgspec
@@ -23,7 +26,7 @@ from agent.cluster.errors import (
     NotFoundError,
     UnavailableError,
 )
-from agent.cluster.kinds import Kind
+from agent.cluster.kinds import PODS, Kind
 from agent.cluster.records import Meta, Record
 from agent.cluster.runtime.cache import BATCH, Cache, State
 from agent.notice import Notice
@@ -89,7 +92,8 @@ class Informer(Cache[R]):
         selectors = {"labelSelector": source.labels, "fieldSelector": source.fields}
         self._selectors = {name: value for name, value in selectors.items() if value}
         self._version: str | None = None  # None: the next step is a list.
-        self._list_wanted_after = float("-inf")
+        self._newest_version = ""
+        self._list_wanted_after: float | None = None
         self._reading: asyncio.Timeout | None = None
 
     @property
@@ -99,7 +103,7 @@ class Informer(Cache[R]):
 
     def request_list(self, after: float) -> None:
         """See to it that `listed_at` comes to exceed `after`, a past `time.monotonic()`."""
-        self._list_wanted_after = max(self._list_wanted_after, min(after, time.monotonic()))
+        self._list_wanted_after = max(self._list_wanted_after or -inf, min(after, time.monotonic()))
         if self._list_is_due() and self._reading and not self._reading.expired():
             self._reading.reschedule(0)
 
@@ -116,23 +120,40 @@ class Informer(Cache[R]):
                 await asyncio.sleep(ABSENT_POLL_SECONDS if absent else backoff.next())
 
     def _list_is_due(self) -> bool:
-        if self._version is None or self.listed_at is None:
-            return True
-        return self.listed_at <= self._list_wanted_after
+        return self._version is None or self.listed_at is None or self._proof_is_due()
+
+    def _proof_is_due(self) -> bool:
+        wanted = self._list_wanted_after
+        return wanted is not None and (self.listed_at or -inf) <= wanted
+
+    def _list_options(self) -> dict[str, str]:
+        """Before Kubernetes 1.31 a current list is read from etcd, and every pod in it is decoded.
+
+        Every node lists its pods at the same moments, such as after an outage. So those lists are
+        left to the server's cache, and the watch that follows makes up for any lag.
+        """
+        paged = {"limit": str(PAGE_SIZE)}
+        of_one_node = self.source.kind == PODS and self.source.fields.startswith("spec.nodeName=")
+        if not of_one_node or self._proof_is_due():
+            return paged
+        if not self._newest_version:
+            return paged | {"resourceVersion": "0"}
+        return {"resourceVersion": self._newest_version, "resourceVersionMatch": "NotOlderThan"}
 
     async def _list(self) -> None:
         try:
-            await self._list_with({"limit": str(PAGE_SIZE)})
+            await self._list_with(self._list_options())
         except ExpiredError:
-            # Paging took longer than the server keeps history, and would do so again.
+            # Paging took longer than the server keeps history, or etcd was restored.
             await self._list_with({})
 
-    async def _list_with(self, paging: dict[str, str]) -> None:
-        began, version = time.monotonic(), ""
+    async def _list_with(self, options: dict[str, str]) -> None:
+        cached = "resourceVersion" in options
+        began, version = (self.listed_at or -inf) if cached else time.monotonic(), ""
         records: dict[str, R] = {}
         uids: dict[str, str] = {}
         listed_unreadable = set()
-        source, query = self.source, self._selectors | paging
+        source, query = self.source, self._selectors | options
         async for page in self._client.pages(source.kind, namespace=source.namespace, query=query):
             version = page.metadata.resource_version
             for count, raw in enumerate(page.items or (), 1):
@@ -146,7 +167,8 @@ class Informer(Cache[R]):
                     await asyncio.sleep(0)
         self._unreadable = {key: self._unreadable[key] for key in listed_unreadable}
         await self._replace(records, uids)
-        self._version, self.listed_at = version, began
+        self._version = self._newest_version = version
+        self.listed_at = began
         self._in_contact()
         self._wake()
 
@@ -216,7 +238,7 @@ class Informer(Cache[R]):
                 self._remove(meta.key)
             else:
                 self._put(meta.key, meta.uid, record)
-        self._version = meta.resource_version
+        self._version = self._newest_version = meta.resource_version
         self.contact_at = time.monotonic()
 
     def _in_contact(self) -> None:

@@ -8,13 +8,14 @@ from pathlib import Path
 class Authority:
     """A certificate authority whose files live in ``directory``."""
 
-    def __init__(self, directory, name):
+    def __init__(self, directory, name, parent=None):
         self._directory = Path(directory)
         self._directory.mkdir(parents=True, exist_ok=True)
         # Python 3.13 refuses an authority that does not state its key usage.
         self.certificate, self.key = self._make(
             f"/CN={name}",
             ["basicConstraints=critical,CA:TRUE", "keyUsage=critical,keyCertSign,digitalSignature"],
+            ["-CA", parent.certificate, "-CAkey", parent.key] if parent else [],
         )
 
     def server(self, *addresses):

@@ -12,6 +12,7 @@ def _no_credentials_of_this_machine(monkeypatch, tmp_path):
         monkeypatch.delenv(name, raising=False)
     kubelets = (tmp_path / "kubeadm.conf", tmp_path / "k3s.conf")
     monkeypatch.setattr(credentials, "KUBELET_KUBECONFIGS", kubelets)
+    monkeypatch.setattr(credentials, "KUBELET_SOCKET", tmp_path / "no-kubelet")
     monkeypatch.setattr(credentials, "SERVICE_ACCOUNT_DIR", tmp_path / "account")
 
 

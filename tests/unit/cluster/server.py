@@ -93,7 +93,10 @@ class Server:
 
     async def next_list(self):
         exchange = await self.next()
-        assert not {"watch", "resourceVersion"} & exchange.query.keys(), exchange.query
+        assert "watch" not in exchange.query, exchange.query
+        # Only the list of one node's pods may come from the server's cache.
+        if not exchange.query.get("fieldSelector", "").startswith("spec.nodeName="):
+            assert "resourceVersion" not in exchange.query, exchange.query
         return exchange
 
     async def next_watch(self, since):

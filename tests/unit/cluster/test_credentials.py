@@ -1,15 +1,21 @@
 import base64
 import json
+import ssl
 import subprocess
 import sys
 
 import pytest
 import yaml
+from aiohttp import web
 
 from agent.cluster import credentials
 from agent.cluster.client import connect
-from agent.cluster.errors import CredentialsError, NoCredentialsError
+from agent.cluster.credentials import KUBELET_KUBECONFIGS
+from agent.cluster.errors import CredentialsError, NoCredentialsError, UnavailableError
+from agent.cluster.kinds import NODES
 from agent.cluster.runtime.session import Cluster
+from tests.support.cluster.pki import Authority
+from tests.support.needs import need_programs
 from tests.support.wait import eventually
 from tests.unit.cluster.server import running, write_kubeconfig
 
@@ -75,6 +81,9 @@ def test_exec_plugin_issues_the_token(tmp_path):
     [
         ("", "no current-context"),
         ("token: 'secret", "not valid YAML"),
+        pytest.param("[" * 100_000, "nested too deeply", id="deep-json"),
+        pytest.param("- " * 5_000, "nested too deeply", id="deep-yaml"),
+        pytest.param("#" * (5 << 20), "larger than 4 MiB", id="huge"),
         ("- a list", "Expected `object`"),
         ("current-context: prod", "no context named 'prod'"),
         ({"client-key": "gone.key"}, "gone.key"),
@@ -134,3 +143,80 @@ def test_kubeconfig_in_json_with_tabs_reads_the_same(tmp_path):
     clean = credentials.load(path)
     path.write_text(json.dumps(yaml.safe_load(path.read_text()), indent="\t"))
     assert credentials.load(path) == clean
+
+
+def test_an_exec_plugin_that_asks_is_told_of_the_cluster(tmp_path):
+    def told(**options):
+        script = """echo "$KUBERNETES_EXEC_INFO" >"$0"; echo '{"status": {}}'"""
+        arguments = ["-c", script, str(tmp_path / "told")]
+        user = {"exec": {"apiVersion": "v1", "command": "sh", "args": arguments, **options}}
+        credentials.load(write_kubeconfig(tmp_path / "c", "https://api", user, **cluster))
+        return json.loads((tmp_path / "told").read_text())["spec"]
+
+    (tmp_path / "ca.crt").write_text("ca")
+    extension = {"name": "client.authentication.k8s.io/exec", "extension": {"audience": "a"}}
+    cluster = {"certificate-authority": "ca.crt", "tls-server-name": "n", "extensions": [extension]}
+    assert told() == {"interactive": False}
+    assert told(provideClusterInfo=True)["cluster"] == {
+        "server": "https://api",
+        "tls-server-name": "n",
+        "certificate-authority-data": "Y2E=",
+        "config": {"audience": "a"},
+    }
+
+
+async def test_an_intermediate_authority_is_trusted_without_its_root_and_no_other_is(tmp_path):
+    need_programs("openssl")
+    root = Authority(tmp_path, "root")
+    intermediate, sibling = (Authority(tmp_path, name, root) for name in ("ours", "theirs"))
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(*intermediate.server())
+
+    async def answer(_request):
+        return web.json_response({"kind": "Node"})
+
+    async def get_trusting(authority):
+        url = f"https://127.0.0.1:{runner.addresses[0][1]}"
+        trust = {"certificate-authority": str(authority.certificate)}
+        async with connect(write_kubeconfig(tmp_path / "c", url, **trust)) as client:
+            return await client.get(NODES, "a")
+
+    await (runner := web.ServerRunner(web.Server(answer))).setup()
+    try:
+        await web.TCPSite(runner, "127.0.0.1", 0, ssl_context=tls).start()
+        assert await get_trusting(intermediate) == {"kind": "Node"}
+        with pytest.raises(UnavailableError, match="certificate"):
+            await get_trusting(sibling)
+    finally:
+        await runner.cleanup()
+
+
+def test_a_kubeconfig_in_an_unknown_place_is_taken_from_kubelets_command_line(
+    short_path, monkeypatch
+):
+    monkeypatch.setattr(credentials, "KUBELET_SOCKET", short_path / "kubelet.sock")
+    write_kubeconfig(short_path / "odd place", user={"token": "found"})
+    script = (
+        "import socket; s = socket.socket(socket.AF_UNIX); s.bind('kubelet.sock'); s.listen();"
+        "print(flush=True); input()"
+    )
+    command = [sys.executable, "-c", script, "--kubeconfig", "odd place", "--v=2"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=short_path, **pipes) as kubelet:
+        kubelet.stdout.readline()
+        assert credentials.load(None).token == "found"
+        kubelet.communicate(b"\n")
+
+
+@pytest.mark.parametrize(
+    "present",
+    [
+        ["/var/lib/kubelet/kubeconfig"],
+        ["/var/snap/microk8s/current/credentials/kubelet.config"],
+        ["/run/k0s/nllb/kubeconfig.yaml", "/var/lib/k0s/kubelet.conf"],
+    ],
+)
+def test_each_distributions_kubeconfig_is_found(monkeypatch, present):
+    monkeypatch.setattr(credentials, "KUBELET_KUBECONFIGS", KUBELET_KUBECONFIGS)
+    monkeypatch.setattr(credentials, "_is_there", lambda path: str(path) in present)
+    assert list(map(str, credentials.find(None))) == present[:1]

@@ -297,3 +297,28 @@ async def test_informer_is_shared_until_its_last_user_leaves(cluster):
             assert first is second is not other
         assert [each["resource"] for each in cluster.report().details["informers"]] == ["pods"]
     assert cluster.report().details["informers"] == []
+
+
+async def test_a_nodes_pods_come_from_the_servers_cache_until_proof_is_asked_for(server, cluster):
+    began = time.monotonic()
+    async with cluster.own_pods() as pods:
+        first = await server.next_list()
+        assert first.query["resourceVersion"] == "0"
+        first.page(pod("a"))
+        (await server.next_watch("10")).refuse(410)
+
+        again = await server.next_list()
+        assert again.query == {
+            "fieldSelector": "spec.nodeName=node-1",
+            "resourceVersion": "10",
+            "resourceVersionMatch": "NotOlderThan",
+        }
+        again.page(pod("a"), version="11")
+        (await server.next_watch("11")).start()
+        assert pods.listed_at < began  # so absence from these lists frees no device
+
+        pods.request_list(began)
+        proof = await server.next_list()
+        assert "resourceVersion" not in proof.query
+        proof.page(version="12")
+        await eventually(lambda: pods.listed_at > began)
