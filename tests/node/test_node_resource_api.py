@@ -306,6 +306,25 @@ def test_degrading_follows_the_floor_down(api, controller, measured_node):
     wait_offered(api, BATCH_CPU, None)
 
 
+async def test_a_step_of_the_clock_withdraws_nothing(
+    api, controller, measured_node, tmp_path, monkeypatch
+):
+    cluster = Cluster(controller().config["kubeconfig"], "node-1", Metrics())
+    settings = NodeResourceSettings(source="nodeMetric")
+    parts = (cluster, NodeResource(settings, cluster, paths_under(tmp_path), Metrics()))
+    tasks = [asyncio.create_task(each.run()) for each in parts]
+    try:
+        await eventually(lambda: offered(api, BATCH_CPU) == 50_000, timeout=60)
+        date = time.time
+        monkeypatch.setattr(time, "time", lambda: date() + 3600)
+        put(api, pod("web", {"cpu": "20"}))
+        await eventually(lambda: offered(api, BATCH_CPU) == 30_000, timeout=60)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+
+
 def test_a_gpu_that_is_gone_is_no_longer_offered(api, controller, measured_node):
     put(api, device(gpus=16, rdma=1, labels={KOORD + "gpu-model": "A100"}))
     controller().start()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import time
 
@@ -132,11 +133,16 @@ def test_a_batch_pod_is_held_to_its_limit_and_survives_a_value_of_zero(cluster, 
     cluster.run_pod("after")  # Kubelet has admitted the older pods anew by then.
     assert (job.phase(), job.restarts(), job.exec("echo", "alive")) == ("Running", 0, "alive\n")
 
-    cluster.reboot(agent)  # It makes every cgroup anew.
+    cluster.power_off()  # It removes every cgroup, and the API server still calls the pods Running.
+    agent.start().wait_metric("device_agent_informer_synced", 1, resource="pods")
+    agent.wait_metric(LIMITED, 0, state="uncapped")
+    wait_until(lambda: "BatchResource is skipped" in agent.cli("status", check=False).stdout)
+    cluster.power_on()
     job.wait_running(restarts=1)
     wait_for_value(lambda: caps(cluster, job), (200, 64 * MIB))
     job.delete()
     wait_for_value(lambda: offered(cluster, BATCH_CPU), 0)
+    assert not re.search("cgroupRoot|withdrawn|not capped", agent.log())
 
 
 def test_a_container_with_a_larger_cpu_limit_of_its_own_starts_under_the_cap(cluster, agent):

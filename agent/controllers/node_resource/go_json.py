@@ -15,11 +15,16 @@ from agent.settings.reader import unwrap
 
 T = TypeVar("T")
 
+# This runs on the loop that answers kubelet. It is room for some 300 `nodeConfigs` entries.
+MAX_CHARACTERS = 65_536
+
 _type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 
 
 def read_json(text: str, into: type[T]) -> T:
     """Raise ValueError, naming the key at fault."""
+    if len(text) > MAX_CHARACTERS:
+        raise ValueError(f"it has {len(text):,} characters; shorten it to {MAX_CHARACTERS:,}")
     try:
         document = msgspec.json.decode(text.removeprefix("\ufeff"))
     except (msgspec.DecodeError, RecursionError) as error:
@@ -30,9 +35,7 @@ def read_json(text: str, into: type[T]) -> T:
 
 def out_of_range(value: msgspec.Struct) -> str:
     """Name the first number that breaks the bounds of its field, if one does."""
-    kind = _type_info(type(value))
-    assert isinstance(kind, inspect.StructType)
-    for field in kind.fields:
+    for field in _fields_by_key(type(value)).values():
         bounds, number = unwrap(field.type), getattr(value, field.name)
         if number is None or not isinstance(bounds, inspect.IntType | inspect.FloatType):
             continue
@@ -82,9 +85,15 @@ def _shape(value: Any, kind: inspect.Type) -> tuple[str, bool]:
     return "a string", isinstance(value, str)
 
 
+@functools.cache
+def _fields_by_key(struct: type) -> dict[str, inspect.Field]:
+    kind = _type_info(struct)
+    assert isinstance(kind, inspect.StructType)
+    return {field.encode_name.lower(): field for field in kind.fields}
+
+
 def _struct(value: dict[str, Any], kind: inspect.StructType, path: str) -> Any:
-    fields = {field.encode_name.lower(): field for field in kind.fields}
-    given = {}
+    fields, given = _fields_by_key(kind.cls), {}
     for key, each in value.items():
         if (field := fields.get(key.lower())) and each is not None:
             given[field.name] = _convert(each, field.type, f"{path}.{key}")

@@ -40,6 +40,14 @@ class _StatusWrite(Struct, frozen=True):
     resources: frozenset[str]
 
 
+class _Arrival(Struct, frozen=True):
+    """When a usage report, known by its own time, was first seen: by the date and by the clock."""
+
+    report_at: float
+    date: float
+    clock: float
+
+
 class Publisher:
     """Serves one term as leader. `measured` gives this node's usage, in place of NodeMetrics."""
 
@@ -63,6 +71,7 @@ class Publisher:
         self._cluster, self._measured = cluster, measured
         self._plugins = enabled_plugins(settings.plugins)
         self._written: dict[str, _StatusWrite] = {}
+        self._arrivals: dict[str, _Arrival] = {}
         self._problems: dict[str, Notice] = {}
         self._writes = metrics.counter(
             "node_resource_writes_total",
@@ -85,10 +94,11 @@ class Publisher:
         if node is None:
             self.results.pop(name, None)
             self._problems.pop(name, None)
+            self._arrivals.pop(name, None)
             self._forget_write(name)
             return None
         usage = self._measured() if self._measured else self.input_cache.usage(name)
-        inputs = self.input_cache.inputs(node, usage, time.time())
+        inputs = self.input_cache.inputs(node, usage, self._steady_now(name, usage))
         if inputs is None:
             return None  # The input cache queues the node again when the obstacle has gone.
         calculation = calculate(inputs, self._plugins)
@@ -98,7 +108,7 @@ class Publisher:
         )
         earlier = self.results.get(name)
         this = ReconcileResult(
-            at=inputs.now,
+            at=time.time(),
             node=node,
             strategy=inputs.strategy,
             calculation=calculation,
@@ -136,6 +146,15 @@ class Publisher:
         self.input_cache.wrote(node, stored)
         return replace(this, node=stored)
 
+    def _steady_now(self, name: str, usage: Usage | NoUsage | Unknown) -> float:
+        """The date as if it had not been set since the report came, so that a step ages none."""
+        if not isinstance(usage, Usage):
+            return time.time()
+        arrival = self._arrivals.get(name)
+        if arrival is None or arrival.report_at != usage.at:
+            arrival = self._arrivals[name] = _Arrival(usage.at, time.time(), time.monotonic())
+        return arrival.date + time.monotonic() - arrival.clock
+
     def _since_write(self, inputs: Inputs, calculation: Calculation) -> float | None:
         """A write made while a plugin was skipped does not count for that plugin's resources."""
         last = self._written.get(inputs.node.name)
@@ -154,7 +173,7 @@ class Publisher:
         if isinstance(inputs.usage, Usage):
             expiry = inputs.usage.at + 60 * inputs.strategy.degrade_time_minutes
             if expiry >= inputs.now:
-                waits.append(expiry - time.time())
+                waits.append(expiry - inputs.now)
         return max(0, min(waits)) + TIMER_SLACK_SECONDS
 
     def _log_news(self, earlier: ReconcileResult | None, this: ReconcileResult) -> None:

@@ -21,7 +21,7 @@ from agent.aio.topic import Wakeup
 from agent.cluster.records import Pod
 from agent.cluster.runtime.cache import Cache
 from agent.controllers.node_resource.local import limits
-from agent.controllers.node_resource.local.cgroups import Layout, detect, must_have_cgroup
+from agent.controllers.node_resource.local.cgroups import Layout, Patience, detect, must_have_cgroup
 from agent.controllers.node_resource.local.limits import SYSTEMCTL_SECONDS, Cap
 from agent.errors import describe
 from agent.host.cgroups import CgroupError
@@ -43,6 +43,7 @@ class Caps:
         """By `namespace/name`, as is `problems`."""
         self._not_capped: dict[str, Notice] = {}
         self._sysfs, self._cgroup_root = sysfs, cgroup_root
+        self._patience = Patience(sysfs, cgroup_root)
         self._executor = SerialExecutor("pod-caps")
         self._changed: set[str] = set()
         self._look_until: dict[str, float] = {}
@@ -53,6 +54,7 @@ class Caps:
         return {key: notice.text for key, notice in self._not_capped.items()}
 
     async def run(self, pods: Cache[Pod], cpu_ratio: Callable[[], float]) -> None:
+        self._patience.begin()
         with pods.subscribe(lambda old, new: self._look_at(new or old)):
             async with asyncio.TaskGroup() as group:
                 group.create_task(self._follow_cgroups(pods))
@@ -68,12 +70,14 @@ class Caps:
                 lambda: self._survey(wanted), deadline=DEADLINE_SECONDS
             )
         except (CgroupError, OSError) as error:
+            problem = "" if await self._is_early() else f"is not capped: {describe(error)}"
             for key in wanted:
-                self._settle(key, None, f"is not capped: {describe(error)}")
+                self._settle(key, None, problem)
             return
+        early = len(found) < len(wanted) and await self._is_early()
         for key, (pod, _, remark) in wanted.items():
             if key not in found:
-                overdue = must_have_cgroup(pod)
+                overdue = must_have_cgroup(pod) and not early
                 self._settle(key, None, "is not capped: it has no cgroup" if overdue else "")
                 continue
             look_until = self._look_until.pop(key, None)
@@ -89,6 +93,11 @@ class Caps:
                 self._settle(key, None, f"is not capped: {describe(error)}")
             else:
                 self._settle(key, cap, remark)
+
+    async def _is_early(self) -> bool:
+        with contextlib.suppress(OSError):
+            return await self._executor.call(self._patience.lasts, deadline=DEADLINE_SECONDS)
+        return False
 
     async def _keep_capped(self, pods: Cache[Pod], cpu_ratio: Callable[[], float]) -> None:
         check_at = time.monotonic() + CHECK_SECONDS

@@ -4,6 +4,7 @@ Paths are relative to the root of the hierarchy.
 """
 
 import re
+import time
 from pathlib import Path
 
 from agent.cluster.records import Pod
@@ -20,6 +21,8 @@ _BASES = {
 _HOST_PARENTS = dict.fromkeys(("LSE", "LSR", "LS"), "host-latency-sensitive") | {
     "BE": "host-best-effort"
 }
+# From a boot to the first pod's cgroup, on a slow server.
+KUBELET_START_SECONDS = 300
 _UID = re.compile(r"[0-9A-Za-z-]+")
 
 
@@ -61,6 +64,31 @@ def detect(sysfs: Path, cgroup_root: Path) -> Layout:
             "or set controllers.nodeResource.cgroupRoot to its cgroupRoot"
         ) from error
     return Layout(mount=found.mount, unified=found.unified, systemd=found.systemd, parents=parents)
+
+
+class Patience:
+    """Tells cgroups that are still to come from those that are looked for in the wrong place.
+
+    After a reboot we run before kubelet, and the API server still calls the node's pods Running.
+    """
+
+    def __init__(self, sysfs: Path, cgroup_root: Path) -> None:
+        self._mount, self._parents = sysfs / "fs/cgroup", cgroup_root.parts[1:]
+        self._until = 0.0
+
+    def begin(self) -> None:
+        self._until = time.monotonic() + KUBELET_START_SECONDS
+
+    def lasts(self) -> bool:
+        """It ends early if kubelet's cgroups show up under another root. Blocks."""
+        if time.monotonic() >= self._until:
+            return False
+        unified = (self._mount / "cgroup.controllers").exists()
+        top = self._mount if unified else self._mount / "memory"
+        drivers = (Hierarchy(mount="", unified=unified, systemd=each) for each in (True, False))
+        ours = {top / driver.path((*self._parents, "kubepods")) for driver in drivers}
+        patterns = ("kubepods", "*kubepods.slice", "*/kubepods", "*/*kubepods.slice")
+        return all(found in ours for pattern in patterns for found in top.glob(pattern))
 
 
 def must_have_cgroup(pod: Pod) -> bool:

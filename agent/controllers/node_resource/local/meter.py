@@ -21,7 +21,7 @@ from agent.cluster.records import Pod
 from agent.controllers.node_resource.amounts import Amount
 from agent.controllers.node_resource.config_map import HostApplication
 from agent.controllers.node_resource.local import predictor
-from agent.controllers.node_resource.local.cgroups import Layout, detect, must_have_cgroup
+from agent.controllers.node_resource.local.cgroups import Layout, Patience, detect, must_have_cgroup
 from agent.controllers.node_resource.local.predictor import History, ProdPod
 from agent.controllers.node_resource.local.sampling import (
     Reading,
@@ -73,6 +73,7 @@ class Meter:
         self._not_measured = Notice("usage not measured")
         self._not_saved = Notice("usage history not saved")
         self._paths, self._cgroup_root = paths, cgroup_root
+        self._patience = Patience(paths.sysfs, cgroup_root)
         self._executor = SerialExecutor("node-usage")
         self._store = Store(paths.state_dir / "usage-history.json", dict[str, History])
         self._histories: dict[str, History] = {}
@@ -91,6 +92,7 @@ class Meter:
     async def run(self, subject: Callable[[], Subject | None]) -> None:
         """`subject` gives None until the Node, its pods and the configuration have arrived."""
         self._histories = self._histories or await self._store.load() or {}
+        self._patience.begin()
         saved_at = time.monotonic()
         try:
             while True:
@@ -110,12 +112,15 @@ class Meter:
         """Take one reading, and publish a report if one is due."""
         strategy = subject.strategy
         try:
-            self.layout, reading, pods = await self._executor.call(
+            found = await self._executor.call(
                 lambda: self._read(subject), deadline=READ_DEADLINE_SECONDS
             )
         except (CgroupError, OSError, ValueError) as error:
             self._fail(f"usage cannot be measured: {describe(error)}", strategy)
             return
+        if found is None:
+            return
+        self.layout, reading, pods = found
         self._not_measured.clear()
         before, self._last = self._last, reading
         if before is None:
@@ -132,8 +137,16 @@ class Meter:
             self._reported_at = reading.clock
             self._report(subject, pods)
 
-    def _read(self, subject: Subject) -> tuple[Layout, Reading, dict[Target, tuple[Pod, PodFacts]]]:
-        layout = detect(self._paths.sysfs, self._cgroup_root)
+    def _read(
+        self, subject: Subject
+    ) -> tuple[Layout, Reading, dict[Target, tuple[Pod, PodFacts]]] | None:
+        """None while kubelet has yet to make its cgroups."""
+        try:
+            layout = detect(self._paths.sysfs, self._cgroup_root)
+        except CgroupError:
+            if self._patience.lasts():
+                return None
+            raise
         pods = {
             Target(path, facts.priority, facts.key): (pod, facts)
             for pod, facts in subject.pods
@@ -146,7 +159,7 @@ class Meter:
         ]
         reading = take_reading(layout, self._paths.proc, [*pods, *applications])
         running = [target for target, (pod, _) in pods.items() if must_have_cgroup(pod)]
-        if running and not any(target in reading.cgroups for target in running):
+        if running and reading.cgroups.keys().isdisjoint(running) and not self._patience.lasts():
             raise CgroupError(
                 f"no running pod has a readable cgroup in {layout.mount} ({layout}); "
                 "set controllers.nodeResource.cgroupRoot to kubelet's cgroupRoot"

@@ -14,6 +14,7 @@ from agent.controllers.node_resource.configuration import Configuration
 from agent.controllers.node_resource.input_cache import InputCache
 from agent.controllers.node_resource.local.caps import Caps
 from agent.controllers.node_resource.local.meter import Meter, Subject
+from agent.controllers.node_resource.plugins.idle import kubelets_allocatable
 from agent.controllers.node_resource.plugins.ratios import stored_ratio
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.quantity import approximate_bytes
@@ -83,7 +84,7 @@ class LocalSource:
         live = input_cache.pods(name)
         return Subject(
             strategy=strategy,
-            allocatable=node.allocatable,
+            allocatable=kubelets_allocatable(node)[0],
             pods=tuple((pod, live[key]) for key, pod in pods.records.items() if key in live),
             applications=own.applications if own else (),
         )

@@ -12,7 +12,9 @@ from agent.controllers.node_resource.names import NODE_PREFIX
 from agent.controllers.node_resource.objects import NodeFacts, NoUsage, Usage
 
 RESERVATION_ANNOTATION = NODE_PREFIX + "reservation"
-# As many as Koordinator allows. It bounds the set that a range is counted in.
+# Koordinator's webhook amplifies `status.allocatable`, and keeps kubelet's own figures here.
+RAW_ALLOCATABLE_ANNOTATION = NODE_PREFIX + "raw-allocatable"
+# As many as Koordinator allows.
 _MAX_CPUS = 4096
 
 
@@ -33,15 +35,25 @@ def fresh_usage(inputs: Inputs) -> Usage | NoUsage:
 
 
 def reservation(node: NodeFacts) -> tuple[Amount, tuple[str, ...]]:
-    """The larger of kubelet's reservation and the annotation's, and a warning if that is bad."""
-    warnings: tuple[str, ...] = ()
+    """The larger of kubelet's reservation and the annotation's, and a warning for a bad one."""
+    allocatable, warnings = kubelets_allocatable(node)
     try:
         annotated = _annotated(node.annotations.get(RESERVATION_ANNOTATION))
     except ValueError as error:
         annotated = NOTHING
-        warnings = (f"annotation {RESERVATION_ANNOTATION} is ignored: {error}",)
-    kubelet = remainder(node.capacity, [node.allocatable])
+        warnings += (f"annotation {RESERVATION_ANNOTATION} is ignored: {error}",)
+    kubelet = remainder(node.capacity, [allocatable])
     return Amount(max(kubelet.cpu, annotated.cpu), max(kubelet.memory, annotated.memory)), warnings
+
+
+def kubelets_allocatable(node: NodeFacts) -> tuple[Amount, tuple[str, ...]]:
+    """What is allocatable before any amplification, and a warning if the annotation is bad."""
+    try:
+        raw = read_json(node.annotations.get(RAW_ALLOCATABLE_ANNOTATION) or "{}", dict[str, Any])
+        cpu, memory = amount_of(raw)
+    except ValueError as error:
+        return node.allocatable, (f"annotation {RAW_ALLOCATABLE_ANNOTATION} is ignored: {error}",)
+    return Amount(cpu or node.allocatable.cpu, memory or node.allocatable.memory), ()
 
 
 def _annotated(text: str | None) -> Amount:
@@ -55,10 +67,11 @@ def _annotated(text: str | None) -> Amount:
 
 
 def _count_cpus(text: str) -> int:
-    cpus: set[int] = set()
+    cpus = 0  # One bit for each.
     for part in text.split(","):
         match = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", part)
-        if not match or int(match[2] or 0) > _MAX_CPUS:
+        if not match or int(match[2] or match[1]) > _MAX_CPUS:
             raise ValueError(f"{text[:40]!r} is not a CPU list like 0-3,8")
-        cpus.update(range(int(match[1]), int(match[2] or match[1]) + 1))
-    return len(cpus)
+        first, last = int(match[1]), int(match[2] or match[1])
+        cpus |= (2 << last) - (1 << first) if first <= last else 0
+    return cpus.bit_count()

@@ -219,3 +219,17 @@ def test_amplification(enable, ratios, stored, annotation):
     given = inputs(node(annotations={names.NORMALIZATION_ANNOTATION: stored}), amplification=config)
     annotations = calculate(given, [names.AMPLIFICATION]).offer.annotations
     assert annotations.get(names.AMPLIFICATION_ANNOTATION, "untouched") == annotation
+
+
+@pytest.mark.parametrize(
+    ("raw", "millicores"),
+    [
+        pytest.param('{"cpu": "90"}', 50_000, id="reserved-cores-are-not-sold"),
+        pytest.param('{"memory": "90G"}', 58_000, id="only-memory-was-amplified"),
+        pytest.param('{"cpu": "many"}', 58_000, id="a-bad-annotation-is-ignored"),
+    ],
+)
+def test_an_amplified_node_reserves_what_kubelet_does(raw, millicores):
+    stored = node(annotations={KOORD + "raw-allocatable": raw})
+    stored["status"]["allocatable"] = {"cpu": "135", "memory": "100G"}
+    assert values(stored, metric=node_metric(at=NOW, system="2"))[BATCH_CPU] == millicores

@@ -157,3 +157,11 @@ def test_inline_yaml_as_people_write_it_reads_like_the_clean_file(tmp_path):
 def test_a_bad_section_is_a_configuration_error(tmp_path, text, problem):
     with pytest.raises(ConfigError, match=problem):
         section(tmp_path, text)
+
+
+def test_a_key_past_the_limit_is_refused_unread_and_the_last_good_one_stays():
+    key = Key("colocation-config", read_colocation, "")
+    key.update({"colocation-config": '{"enable": true}'})
+    assert key.update({"colocation-config": '{"nodeConfigs": [' + "{}," * 300_000})
+    assert "900,017 characters; shorten it to 65,536" in key.problem
+    assert key.value.enable

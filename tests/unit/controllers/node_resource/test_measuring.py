@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import itertools
 from pathlib import Path
 
@@ -165,6 +166,36 @@ async def test_what_cannot_be_measured_is_said_once_and_is_never_zero(host, deco
         await meter.measure(SUBJECT)
     assert meter.usage.value.pods["default/web"].amount.memory == 8 * MIB
     assert not meter.problem
+
+
+@contextlib.asynccontextmanager
+async def started_meter(host):
+    meter, asked = Meter(host.paths, Path("/")), asyncio.Event()
+    running = asyncio.create_task(meter.run(asked.set))
+    await asked.wait()
+    yield meter
+    running.cancel()
+    await asyncio.wait([running])
+
+
+async def test_cgroups_that_are_still_to_come_after_a_reboot_withdraw_nothing(host):
+    with capture_logs() as logs:
+        async with started_meter(host) as meter:
+            await meter.measure(SUBJECT)
+            assert isinstance(meter.usage.value, Unknown)
+            host.set_cgroup("kubepods")
+            for _ in range(2):
+                await meter.measure(SUBJECT)
+            assert meter.usage.value.pods == {}, "so the pod counts its request"
+    assert logs == []
+
+
+@pytest.mark.parametrize("elsewhere", ["k/kubepods", "k.slice/k-kubepods.slice"])
+async def test_a_wrong_cgroup_root_is_not_waited_out(host, elsewhere):
+    host.set_cgroup(elsewhere)
+    async with started_meter(host) as meter:
+        await meter.measure(SUBJECT)
+    assert "cgroupRoot" in meter.usage.value.reason
 
 
 async def test_the_last_pod_of_a_node_may_lose_its_cgroup_as_it_is_deleted(host):
