@@ -18,3 +18,6 @@ class KubeletSettings(Section, frozen=True):
     hardware_grace: Annotated[
         Duration, Meta(description="How long after boot held IDs wait for their hardware.")
     ] = Duration(300)
+    root_dir: Annotated[
+        Path, Meta(description="Kubelet's --root-dir, which holds plugins_registry/.")
+    ] = Path("/var/lib/kubelet")
