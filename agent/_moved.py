@@ -5,13 +5,19 @@ path as a view of today's module. And when one of today's modules has been impor
 classes and functions in it their old attribute and argument names as well.
 """
 
+from __future__ import annotations
+
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
+
+# Every command and the FPGA hook import this module, and `typing` would slow them by a tenth.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable, Sequence
+    from typing import Any
 
 # Old path: today's. All paths here are below `agent`.
 MODULES = {
