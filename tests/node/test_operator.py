@@ -328,8 +328,8 @@ def test_missing_crd_holds_up_no_other_kind_and_is_waited_for(api, make_agent):
     wait_until(lambda: child(api, "qat"))
 
 
-def test_webhooks_default_refuse_and_warn(api, make_agent, tmp_path):
-    config = operator_config(operator_kubeconfig(api), kinds=["gpu"])
+def start_with_webhooks(api, make_agent, tmp_path, **settings):
+    config = operator_config(operator_kubeconfig(api), kinds=["gpu"], **settings)
     address = f"127.0.0.1:{api.machine.free_port()}"
     files = {f"{name}File": tmp_path / f"{name}.pem" for name in ("ca", "cert", "key")}
     config["controllers"]["webhookServer"] = {
@@ -341,6 +341,37 @@ def test_webhooks_default_refuse_and_warn(api, make_agent, tmp_path):
     agent.cli("certificates")
     api.kubectl("apply", "-f", "-", input=agent.cli("manifests").stdout)
     agent.start().wait_readyz()
+    return agent
+
+
+def test_a_defaulted_image_follows_image_tags_and_a_chosen_one_stays(api, make_agent, tmp_path):
+    def image_of(name):
+        found = child(api, "gpu", name)
+        return found and found["spec"]["template"]["spec"]["containers"][0]["image"]
+
+    def apply(name, *options, **spec):
+        manifest = custom_resource("gpu", **spec) | {"metadata": {"name": name}}
+        words = ("apply", *options, "-o", "json", "-f", "-")
+        return json.loads(api.kubectl(*words, input=json.dumps(manifest)).stdout)["spec"]
+
+    old, new = "intel/intel-gpu-plugin:0.35.0", "intel/intel-gpu-plugin:0.36.0"
+    agent = start_with_webhooks(api, make_agent, tmp_path, imageTags={"gpu": "0.35.0"})
+    wait_until(lambda: "image" in apply("probe", "--dry-run=server"), "the webhook")
+    assert apply("default") == apply("chosen", image=old) == apply("pinned") == {"image": old}
+    apply("pinned", image=old)
+    apply("empty", image="")
+    names = ("default", "empty", "chosen", "pinned")
+    wait_until(lambda: [*map(image_of, names)] == [old] * 4)
+
+    agent.reload({"controllers": {"operator": {"imageTags": {"gpu": "0.36.0"}}}})
+
+    wait_until(lambda: [*map(image_of, names)] == [new, new, old, old])
+    wait_for_reconciles(agent, 4)
+    assert [*map(image_of, names)] == [new, new, old, old]
+
+
+def test_webhooks_default_refuse_and_warn(api, make_agent, tmp_path):
+    start_with_webhooks(api, make_agent, tmp_path)
 
     def create(**spec):
         manifest = json.dumps(custom_resource("gpu", **spec))

@@ -77,7 +77,7 @@ def plan(
     )
     result = Plan(child=children[0] if children else None, redundant=children[1:])
     try:
-        spec = kind.read(wish.spec)
+        spec = kind.read(wish.chosen_spec)
     except InvalidSpecError as error:
         result.notices.append(Notice("InvalidSpec", str(error)))
         return result

@@ -222,4 +222,4 @@ class Reconciler:
 
 
 def _state(wish: PluginObject, child: DaemonSet) -> object:
-    return wish.spec, child.metadata.uid, child.metadata.generation, child.metadata.labels
+    return wish.chosen_spec, child.metadata.uid, child.metadata.generation, child.metadata.labels

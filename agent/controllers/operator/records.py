@@ -1,7 +1,11 @@
 """What the operator keeps of its objects, their DaemonSets and their pods."""
 
+from msgspec import field
+
 from agent.cluster.kinds import DAEMON_SETS, Json
 from agent.cluster.records import Meta, ObjectMeta, Owner, Record
+
+_LAST_APPLIED = "kubectl.kubernetes.io/last-applied-configuration"
 
 
 class Reference(Record, frozen=True):
@@ -20,12 +24,45 @@ class PluginStatus(Record, frozen=True):
     node_names: tuple[str, ...] = ()
 
 
+class _Fields(Record, frozen=True):
+    spec: Json = field(default={}, name="f:spec")
+
+
+class _Writer(Record, frozen=True):
+    fields_v1: _Fields = _Fields()
+
+
+class PluginMeta(ObjectMeta, frozen=True):
+    managed_fields: tuple[_Writer, ...] = ()
+
+
 class PluginObject(Record, frozen=True):
     """One custom resource. Its spec stays JSON, so that an invalid one can still be explained."""
 
-    metadata: ObjectMeta
+    metadata: PluginMeta
     spec: Json = {}
     status: PluginStatus = PluginStatus()
+
+    @property
+    def chosen_spec(self) -> Json:
+        """The spec without the images that a defaulting webhook has filled in.
+
+        The API server notes who wrote each field before it calls any webhook, so those belong to
+        nobody. An object that has lost these notes is taken as it stands.
+        """
+        writers = self.metadata.managed_fields
+        written = {name for writer in writers for name in writer.fields_v1.spec}
+        # A client-side `kubectl apply` does not send a value that the object has already.
+        applied = self.metadata.annotations.get(_LAST_APPLIED, "")
+        return {
+            key: value
+            for key, value in self.spec.items()
+            if key not in ("image", "initImage")
+            or not str(value).startswith("intel/")
+            or not writers
+            or f"f:{key}" in written
+            or f'"{key}":' in applied
+        }
 
 
 class DaemonSetStatus(Record, frozen=True):
@@ -33,12 +70,12 @@ class DaemonSetStatus(Record, frozen=True):
     number_ready: int = 0
 
 
-class _Writer(Record, frozen=True):
+class _Manager(Record, frozen=True):
     manager: str = ""
 
 
 class DaemonSetMeta(ObjectMeta, frozen=True):
-    managed_fields: tuple[_Writer, ...] = ()
+    managed_fields: tuple[_Manager, ...] = ()
 
 
 class DaemonSet(Record, frozen=True):

@@ -33,7 +33,8 @@ def mutate(kind: AnyKind, request: Request) -> AdmissionResponse:
         return AdmissionResponse()
     if new.spec is None:
         return AdmissionResponse(patch=[{"op": "add", "path": "/spec", "value": kind.defaults({})}])
-    defaults = kind.defaults(new.spec).items()
+    # An empty value has its writer's name on it, so one put in its place would count as chosen.
+    defaults = [(k, v) for k, v in kind.defaults(new.spec).items() if k not in new.spec]
     return AdmissionResponse(
         patch=[{"op": "add", "path": f"/spec/{k}", "value": v} for k, v in defaults]
     )
