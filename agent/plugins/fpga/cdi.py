@@ -9,6 +9,7 @@ from pathlib import Path
 import agent
 from agent.devices.model import ContainerEdits
 from agent.host.files import write_atomically
+from agent.plugins.fpga import hook_errors
 from agent.plugins.fpga.names import HOOK_MODULE
 from agent.plugins.fpga.sysfs import DRIVERS
 from agent.settings.types import Paths
@@ -59,6 +60,9 @@ def _hook(card: str, paths: Paths, bitstream_dir: Path) -> dict[str, object]:
             f"--dev={paths.dev}",
             f"--bitstreams={bitstream_dir}",
         ],
-        "env": [f"PYTHONPATH={Path(agent.__file__).parent.parent}"],
+        "env": [
+            f"PYTHONPATH={Path(agent.__file__).parent.parent}",
+            f"{hook_errors.VARIABLE}={hook_errors.directory(paths.runtime_dir)}",
+        ],
         "timeout": HOOK_TIMEOUT_SECONDS,
     }

@@ -3,12 +3,15 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from agent.aio.threads import in_thread
 from agent.devices.checks import FindRuntime, PluginChecks, Seen
 from agent.devices.model import Device
 from agent.host.files import unwritable
 from agent.manager.findings import Check, Finding
-from agent.plugins.fpga import modes, names, sysfs
+from agent.plugins.fpga import hook_errors, modes, names, sysfs
+from agent.plugins.fpga.override import ANNOTATION, ModeOverride
 from agent.plugins.fpga.settings import FpgaSettings
 
 fpga, cdi = Check("fpga"), Check("cdi")
@@ -16,7 +19,14 @@ fpga, cdi = Check("fpga"), Check("cdi")
 
 class FpgaChecks(PluginChecks[FpgaSettings]):
     async def hardware(self) -> Seen:
-        return await in_thread(self._scan, name="fpga")
+        override, findings = ModeOverride(self.paths.state_dir), []
+        await override.load()
+        if override.mode and override.mode != self.settings.mode:
+            text = f"the Node annotation {ANNOTATION} sets mode {override.mode}"
+            findings.append(fpga.ok(f"{text}, in place of the file's {self.settings.mode}"))
+            self.settings = replace(self.settings, mode=override.mode)
+        seen = await in_thread(self._scan, name="fpga")
+        return Seen(findings + seen.findings, seen.devices)
 
     def uses_cdi(self) -> bool:
         return self.settings.mode == "region"
@@ -44,6 +54,7 @@ class FpgaChecks(PluginChecks[FpgaSettings]):
         findings += [
             fpga.problem(f"{d.name} is unhealthy: {d.reason}") for d in devices if not d.healthy
         ]
+        findings += map(fpga.warning, hook_errors.read(self.paths.runtime_dir))
         if settings.mode == "region":
             findings += _bitstreams(found, settings)
         summary = f"{len(devices)} served in mode {settings.mode}" if found else "no card"

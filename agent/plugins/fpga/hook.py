@@ -2,7 +2,8 @@
 
 The runtime runs it on the host, as the CDI spec says, with the container's state on standard
 input. It needs no PATH, no running agent and nothing but the standard library. If it fails, the
-container does not start, and what it wrote to standard error is in the pod's events.
+container does not start. runc puts its standard error into the pod's events, and crun does not, so
+the agent is told as well.
 """
 
 import argparse
@@ -10,7 +11,7 @@ import sys
 from pathlib import Path
 
 from agent.errors import AgentError
-from agent.plugins.fpga import programming, sysfs
+from agent.plugins.fpga import hook_errors, programming, sysfs
 from agent.plugins.fpga.bundle import read_container
 from agent.plugins.fpga.names import HOOK_MODULE
 
@@ -30,7 +31,9 @@ def main() -> int:
                 programming.carry_out(job, arguments.dev, arguments.bitstreams)
     except (AgentError, OSError) as error:
         print(f"device-agent: {error}", file=sys.stderr)
+        hook_errors.record(arguments.card, str(error))
         return 1
+    hook_errors.record(arguments.card, "")
     return 0
 
 

@@ -15,7 +15,7 @@ from agent.devices.topics import Bus
 from agent.errors import AllocationError
 from agent.host.store import StoreError
 from agent.notice import Notice
-from agent.plugins.fpga import cdi, modes, sysfs
+from agent.plugins.fpga import cdi, hook_errors, modes, sysfs
 from agent.plugins.fpga.names import AF_PREFIX, MODE_LABEL, REGION_PREFIX, Mode
 from agent.plugins.fpga.override import ANNOTATION, ModeOverride
 from agent.plugins.fpga.settings import FpgaSettings
@@ -47,6 +47,7 @@ class FpgaPlugin:
         self._card_mode: Mode = "region"
         """The last mode that served whole cards, for an ID that was picked just before `af`."""
         self._problems: dict[str, str] = {}
+        self._hook_errors: list[str] = []
         self._notice = Notice("fpga problem")
 
     async def run(self, publish: Callable[[Inventory], None]) -> None:
@@ -83,14 +84,18 @@ class FpgaPlugin:
     async def _scan(self) -> None:
         try:
             with self._metrics.timing_scan(self.name):
-                found = await self._scans.call(
-                    lambda: sysfs.scan(self._paths.sysfs), deadline=DEADLINE_SECONDS
+                found, self._hook_errors = await self._scans.call(
+                    self._look, deadline=DEADLINE_SECONDS
                 )
         except OSError as error:
             self._problems["scan"] = f"cannot scan for cards: {_cause(error)}; the last scan holds"
         else:
             self._problems["scan"], self._scanned = "", True
             self._cards = sysfs.with_last_known(found, self._cards)
+
+    def _look(self) -> tuple[tuple[sysfs.Card, ...], list[str]]:
+        cards = sysfs.scan(self._paths.sysfs)
+        return cards, hook_errors.read(self._paths.runtime_dir) if cards else []
 
     def _follow_mode(self) -> None:
         self._override.follow(self._bus.node_annotations.value)
@@ -138,7 +143,7 @@ class FpgaPlugin:
         return ""
 
     def _inventory(self, partition: modes.Partition) -> Inventory:
-        problems = [*filter(None, self._problems.values()), *partition.left_out]
+        problems = [*filter(None, self._problems.values()), *self._hook_errors, *partition.left_out]
         self._notice.set(*problems)
 
         notes = problems if problems or self._cards else ["no card found; still looking"]

@@ -11,10 +11,13 @@ import pytest
 from agent.errors import AgentError
 from agent.plugins.fpga import cdi, programming, sysfs
 from agent.plugins.fpga.bundle import Container, Wish, read_container
+from agent.plugins.fpga.checks import FpgaChecks
+from agent.plugins.fpga.override import ANNOTATION, ModeOverride
+from agent.plugins.fpga.settings import FpgaSettings
 from agent.plugins.fpga.simulator import write_attribute
 from tests.support.bitstreams import OPENCL_AFU, OPENCL_HASH, aocx, gbs, install
 from tests.support.fpga import ARRIA10, NLB0, NLB3, STRATIX10, build_ioctl
-from tests.support.wait import wait_until
+from tests.support.wait import eventually, wait_until
 
 OTHER = "0123456789abcdef0123456789abcdef"
 
@@ -83,6 +86,33 @@ def ioctl(tmp_path_factory):
 @pytest.fixture
 def runtime(paths, tmp_path, ioctl):
     return Runtime(paths, tmp_path, ioctl)
+
+
+async def test_an_error_reaches_the_operator_without_the_hooks_stderr(fpgas, runtime, serve, paths):
+    async def warnings():
+        seen = await FpgaChecks("fpga", FpgaSettings(), paths).hardware()
+        return [each.message for each in seen.findings if each.level == "warning"]
+
+    fpgas.add_card(ARRIA10, NLB0)
+    served = await serve("region")
+    error = runtime.create(pairs(OTHER)).removeprefix("device-agent: ").strip()
+    await eventually(lambda: any(error in note for note in served.published[-1].notes))
+    assert len(await warnings()) == 1
+
+    assert runtime.create(pairs(NLB3)) is None
+    await eventually(lambda: not served.published[-1].notes)
+    assert await warnings() == []
+
+
+async def test_doctor_judges_the_mode_that_the_node_has_set(fpgas, paths):
+    fpgas.add_card(ARRIA10, NLB0)
+    override = ModeOverride(paths.state_dir)
+    override.follow({ANNOTATION: "region"})
+    await override.save()
+    checks = FpgaChecks("fpga", FpgaSettings(mode="af"), paths)
+    difference, missing = (await checks.hardware()).findings
+    assert "sets mode region, in place of the file's af" in difference.message
+    assert ("no bitstream" in missing.message, checks.uses_cdi()) == (True, True)
 
 
 def test_a_port_is_programmed_once(fpgas, runtime):
