@@ -15,11 +15,11 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command "make lock"
 
-.PHONY: help demo test lint unit node tools lock protos reference bench soak bundle
+.PHONY: help demo test lint unit unit-lowest node tools lock protos reference bench soak bundle
 .NOTPARALLEL:
 
 help: ## List the targets
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
 demo: $(VENV)/runtime.installed ## Run the agent on a simulated node
 	@$(BIN)/device-agent demo $(ARGS)
@@ -34,6 +34,12 @@ lint: $(VENV)/dev.installed ## Check style, types and layers
 
 unit: $(VENV)/dev.installed ## Run the tests that need no root and no cluster
 	$(BIN)/pytest -q tests/unit $(ARGS)
+
+unit-lowest: $(VENV)/dev.installed ## Run those on the oldest libraries that pyproject.toml allows
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv-lowest
+	$(BIN)/uv pip install --quiet --python .venv-lowest --resolution lowest-direct --editable .
+	$(BIN)/uv pip install --quiet --python .venv-lowest --group dev
+	.venv-lowest/bin/pytest -q tests/unit $(ARGS)
 
 node: $(VENV)/dev.installed tools ## Run the tests on real Kubernetes, lvm2, systemd and Prometheus
 	$(BIN)/pytest -q tests/node --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
