@@ -19,10 +19,18 @@ def check_runtime(
     find = cache(lambda: find_runtime(proc, version))
     serving = {checks: seen.devices for checks, seen in plugins.items() if seen.devices}
     findings = [each for checks in serving for each in checks.runtime(find, serving[checks])]
-    yield from (each for each in findings if each.check != "cdi")
+    obstacles = [each for each in findings if each.check == "cdi"]
+    findings = [each for each in findings if each.check != "cdi"]
     if any(checks.uses_cdi() for checks in serving):
-        obstacles = [*_cdi_in_runtime(find()), *(each for each in findings if each.check == "cdi")]
-        yield from obstacles or [cdi.ok("nothing stands in the way of CDI devices")]
+        obstacles[:0] = _cdi_in_runtime(find())
+        findings += obstacles or [cdi.ok("nothing stands in the way of CDI devices")]
+    if any(each.level != "ok" for each in findings) and (found := find()) and found.replaced:
+        yield Check("runtime").warning(
+            f"{found.settings} is imported, and in containerd 1 it replaces the whole CRI section "
+            f"of {found.replaced}, with any NVIDIA runtime and enable_cdi in it",
+            "put all of the CRI plugin's settings into one file, and restart containerd",
+        )
+    yield from findings
 
 
 def _cdi_in_runtime(found: Runtime | None) -> Iterator[Finding]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from agent.host.peer import environment_of
 from agent.manager.findings import Check, Finding
 from agent.service import program, systemctl, unit
 
@@ -85,9 +86,22 @@ def _files(config_file: Path) -> Iterator[Finding]:
 
 
 def _unit_of(pid: int | None) -> str:
+    """The unit that started kubelet. Its cgroup may be another's: k0s moves it to containerd's."""
+    if pid is None:
+        return ""
+    process = Path("/proc", str(pid))
     try:
-        cgroups = Path(f"/proc/{pid}/cgroup").read_text()
+        invocation = environment_of(pid).get("INVOCATION_ID")
+        for link in Path("/run/systemd/units").glob("invocation:*.service"):
+            if str(link.readlink()) == invocation:
+                return link.name.removeprefix("invocation:")
+        parent = re.findall(r"^PPid:\s*(\d+)", (process / "status").read_text(), re.M)[0]
+        return _service_around(Path("/proc", parent)) or _service_around(process)
     except OSError:
         return ""
+
+
+def _service_around(process: Path) -> str:
+    cgroups = (process / "cgroup").read_text() if process.exists() else ""
     found = re.search(r"^\d+:(?:name=systemd)?:.*?/([^/\n]+\.service)(?:/|$)", cgroups, re.M)
     return found[1] if found else ""

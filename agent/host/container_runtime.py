@@ -29,6 +29,8 @@ Table = dict[str, Any]
 class Runtime(Struct, frozen=True, kw_only=True):
     name: str
     settings: Path
+    replaced: Path | None = None
+    """A file whose settings for the CRI are void, because `settings` was imported over it."""
     nvidia_handlers: tuple[str, ...]
     nvidia_hook: Path | None = None
     """With CRI-O, a hook can do the work of NVIDIA's runtime."""
@@ -79,25 +81,47 @@ def _is_in_container(process: Path) -> bool:
 
 
 def _containerd(settings: Path, version: str) -> Runtime | None:
-    main = read_toml(settings)
-    patterns = [str(settings.parent / pattern) for pattern in main.get("imports", ())]
-    imported = [Path(name) for each in patterns for name in sorted(glob.glob(each))]  # noqa: PTH207
-    whole = _merged([main, *map(read_toml, imported)])
-    if set(whole.get("disabled_plugins", ())) & set(_CRI_PLUGINS):
-        return None
-    cri = _merged(whole.get("plugins", {}).get(name, {}) for name in _CRI_PLUGINS)
-    handlers = cri.get("containerd", {})
+    files = _with_imports(settings)
+    whole = _merged(files.values())
     if whole.get("version", 1) >= 3:  # which only containerd 2 reads
         version = "containerd://2"
     major = re.match(r"containerd://v?(\d+)", version)
+    if set(whole.get("disabled_plugins", ())) & set(_CRI_PLUGINS):
+        return None
+    sections = {file: section for file in files if (section := _cri_section(files[file]))}
+    cri, replaced = _merged(sections.values()), None
+    # In containerd 1, a file that has any of a plugin's settings replaces all of them.
+    if sections and not (major and int(major[1]) >= 2):
+        *earlier, settings = sections
+        if cri != sections[settings]:
+            cri, replaced = sections[settings], earlier[-1]
+    handlers = cri.get("containerd", {})
     return Runtime(
         name="containerd",
         settings=settings,
+        replaced=replaced,
         nvidia_handlers=_nvidia_handlers(handlers.get("runtimes", {})),
         default_handler=handlers.get("default_runtime_name", "runc"),
         cdi=cri.get("enable_cdi", int(major[1]) >= 2 if major else None),
         cdi_dirs=tuple(map(Path, cri.get("cdi_spec_dirs", DEFAULT_CDI_DIRS))),
     )
+
+
+def _with_imports(settings: Path) -> dict[Path, Table]:
+    """In the order in which containerd reads them. An imported file may import others."""
+    files: dict[Path, Table] = {}
+    pending = [settings]
+    for file in pending:
+        if file not in files:
+            files[file] = read_toml(file)
+            for pattern in files[file].get("imports", ()):
+                found = glob.glob(os.path.normpath(file.parent / pattern))  # noqa: PTH207
+                pending += map(Path, sorted(found))
+    return files
+
+
+def _cri_section(table: Table) -> Table:
+    return _merged(table.get("plugins", {}).get(name, {}) for name in _CRI_PLUGINS)
 
 
 def _crio(settings: Path) -> Runtime:

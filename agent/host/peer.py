@@ -1,7 +1,9 @@
-"""Asks the kernel who is at the other end of a Unix socket."""
+"""Asks the kernel about another process: who is at a Unix socket, and how it was started."""
 
+import os
 import socket
 import struct
+from pathlib import Path
 from typing import NamedTuple
 
 _UCRED = struct.Struct("iII")
@@ -16,3 +18,9 @@ class Peer(NamedTuple):
 def peer_of(connection: socket.socket) -> Peer:
     credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size)
     return Peer(*_UCRED.unpack(credentials))
+
+
+def environment_of(pid: int) -> dict[str, str]:
+    """Raises OSError if the process is gone, or is not ours to look at."""
+    entries = os.fsdecode(Path(f"/proc/{pid}/environ").read_bytes()).split("\0")
+    return {name: value for name, _, value in (entry.partition("=") for entry in entries) if name}

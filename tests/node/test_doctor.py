@@ -7,8 +7,10 @@ import threading
 
 import pytest
 
+from agent.host.container_runtime import find_runtime
 from tests.support.cluster.node import CHECKPOINT, KUBELET_KUBECONFIG
 from tests.support.hardware import GPU, Hardware
+from tests.support.needs import need_programs
 from tests.support.nvml import StandInNvml, write_limit_library
 from tests.support.wait import wait_until
 
@@ -74,6 +76,36 @@ def test_a_good_node_is_clean_and_faults_of_the_running_agent_show(cluster, pati
     assert_names(
         patient.examine(), "reload was refused", "XID 79", "warning agent: ssd is cordoned"
     )
+
+
+def test_it_checks_in_the_running_agents_environment(cluster, patient):
+    agent = patient.agent.start()
+    agent.wait_readyz()
+    shell = {"KUBECONFIG": "/an/administrators", "HTTPS_PROXY": "http://me:secret@127.0.0.1:1"}
+
+    done = cluster.machine.run(*agent.command, "doctor", "--config", agent.config_file, env=shell)
+
+    assert done.stdout.endswith("Found nothing to fix.\n"), done.stdout
+    for difference in ("no KUBECONFIG", "no HTTPS_PROXY", "LVM_SYSTEM_DIR=/", "LD_LIBRARY_PATH=/"):
+        assert difference in done.stdout
+    assert "secret" not in done.stdout
+
+
+def test_containerd_reads_an_imported_file_as_doctor_does(machine, tmp_path):
+    need_programs("containerd")
+    cri = 'version = 2\n[plugins."io.containerd.grpc.v1.cri"{}]\n'
+    (tmp_path / "mirrors.toml").write_text(cri.format(".registry") + "config_path = '/certs'\n")
+    main = tmp_path / "config.toml"
+    main.write_text("imports = ['mirrors.toml']\n" + cri.format("") + "enable_cdi = true\n")
+    (process := tmp_path / "proc/1").mkdir(parents=True)
+    (process / "cmdline").write_text(f"containerd\0-c\0{main}\0")
+    (process / "status").write_text("NSpid:\t1\n")
+
+    version = machine.run("containerd", "--version").stdout.split()[2]
+    dump = machine.run("containerd", "-c", main, "config", "dump").stdout
+
+    found = find_runtime(tmp_path / "proc", f"containerd://{version}")
+    assert found.cdi == ("enable_cdi = true" in dump)
 
 
 def test_mistakes_in_the_configuration_are_named(patient):

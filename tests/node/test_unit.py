@@ -118,17 +118,37 @@ def test_doctor_sends_a_user_to_sudo_and_finds_no_false_faults(systemd):
     assert said.endswith("Found 1 problem.\n")
 
 
+LISTEN = (
+    "import socket, time; s = socket.socket(socket.AF_UNIX); "
+    "s.bind('/var/lib/kubelet/device-plugins/kubelet.sock'); s.listen(99); time.sleep(999)"
+)
+
+
+def test_doctor_knows_kubelets_unit_when_kubelet_sits_in_containerds_cgroup(systemd):
+    """As under k0s, which starts kubelet as its child and has it move there."""
+    procs = "/sys/fs/cgroup/system.slice/containerd.service/cgroup.procs"
+    systemd.run("mkdir", "-p", "/var/lib/kubelet/device-plugins")
+    systemd.add_unit("containerd.service", "[Service]\nExecStart=/bin/sleep 999\n")
+    python = COMMAND.with_name("python")
+    systemd.write("/k0s", f'(echo 0 >{procs} && exec {python} -c "{LISTEN}") & wait')
+    systemd.add_unit("k0sworker.service", "[Service]\nExecStart=/bin/sh /k0s\n")
+    boot(systemd)
+    for unit in ("containerd", "k0sworker"):
+        systemd.systemctl("start", unit)
+    wait_until(systemd.path("/var/lib/kubelet/device-plugins/kubelet.sock").exists)
+
+    said = systemd.run(COMMAND, "doctor", check=False).stdout
+
+    assert "enabled, running, and ordered before k0sworker.service" in said
+
+
 def test_doctor_names_what_is_wrong_with_the_unit(systemd):
     # A kubelet under a unit name that ours has not heard of.
-    listen = (
-        "import socket, time; s = socket.socket(socket.AF_UNIX); "
-        "s.bind('/var/lib/kubelet/device-plugins/kubelet.sock'); s.listen(99); time.sleep(999)"
-    )
     systemd.run("mkdir", "-p", "/var/lib/kubelet/device-plugins")
     systemd.add_unit(
         "my-kubelet.service",
         f"[Unit]\nRequires={UNIT}\n"
-        f'[Service]\nExecStart={COMMAND.with_name("python")} -c "{listen}"\n',
+        f'[Service]\nExecStart={COMMAND.with_name("python")} -c "{LISTEN}"\n',
     )
     systemd.write(CONFIG, "plugins: {vgpu: {enabled: no}, lvm: {enabled: no}, fpga: {enabled: no}}")
     drop_in(systemd, "[Service]\nType=simple\nRestartSec=0\nDevicePolicy=closed\n")

@@ -110,6 +110,19 @@ def test_imported_files_count(run, tmp_path):
     assert find_runtime(tmp_path / "proc", "").default_handler == "nvidia"
 
 
+def test_in_containerd_1_an_import_replaces_the_whole_section(run, tmp_path):
+    (tmp_path / "nvidiactl").symlink_to("/dev/null")
+    (tmp_path / "first.toml").write_text("imports = ['mirrors.toml', 'first.toml']\n")
+    (tmp_path / "mirrors.toml").write_text(V2.format(".registry") + "config_path = '/etc/certs'\n")
+    run("imports = ['first.toml']\n" + V2.format(".containerd") + NVIDIA + DEFAULT)
+    config = Config(host=HostSettings(proc=tmp_path / "proc", dev=tmp_path))
+
+    cause, effect = check(config, SOME, NONE, "containerd://1.7.24")
+    assert f"{tmp_path}/mirrors.toml is imported" in cause.message
+    assert (effect.level, "mirrors.toml has no NVIDIA" in effect.message) == ("problem", True)
+    assert [each.level for each in check(config, SOME, NONE, "containerd://2.0.0")] == ["ok"]
+
+
 def test_dockers_containerd_and_a_pods_are_passed_over(run, tmp_path):
     run("disabled_plugins = ['cri']\n", pid=1)
     run("", pid=2, pids="2\t1")
