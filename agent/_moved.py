@@ -470,8 +470,8 @@ def _service_starter() -> dict[str, Any]:
     class Survey(Struct, frozen=True, kw_only=True):
         gpus: int = 0
         fpgas: int = 0
-        groups: tuple[Any, ...] = ()
-        pod_resources_socket: Any = None
+        groups: tuple[object, ...] = ()
+        pod_resources_socket: object = None
 
     def survey_host() -> Survey:
         paths = Config().paths
@@ -482,7 +482,7 @@ def _service_starter() -> dict[str, Any]:
             pod_resources_socket=find_other_pod_resources_socket(),
         )
 
-    def starter_config(survey: Survey) -> str:
+    def starter_config(survey: Any) -> str:
         sections = {
             "vgpu": vgpu.section_for(survey.gpus),
             "lvm": lvm.section_for(survey.groups),
