@@ -28,7 +28,9 @@ COMMANDS = {
     "unpublish": "Remove the resources, labels and condition that the agent put on Nodes.",
     "manifests": "Print the CRDs, RBAC and webhook configurations that this configuration needs.",
     "certificates": "Make a CA and a serving certificate for the webhook server.",
+    "completion": "Print a script that completes these commands in bash or zsh.",
 }
+WITHOUT_CONFIG = {"completion"}
 
 EXIT_FAILURE = 1
 EXIT_BAD_CONFIG = 78  # EX_CONFIG; the unit does not restart on it
@@ -78,17 +80,26 @@ def _build_parser(chosen: str) -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        if name != chosen:
-            continue
-        command.add_argument(
+        if name == chosen:
+            command_parser(name, command)
+    return parser
+
+
+def command_parser(
+    name: str, parser: argparse.ArgumentParser | None = None
+) -> argparse.ArgumentParser:
+    """Import the command, and give its arguments to this parser or to a new one."""
+    parser = parser or argparse.ArgumentParser()
+    if name not in WITHOUT_CONFIG:
+        parser.add_argument(
             "--config",
             type=lambda text: Path(text).absolute(),
             default=DEFAULT_CONFIG,
             metavar="FILE",
             help="the configuration file (default: %(default)s, which may be absent)",
         )
-        module = importlib.import_module(f"agent.cli.{name}")
-        if hasattr(module, "add_arguments"):
-            module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    module = importlib.import_module(f"agent.cli.{name}")
+    if hasattr(module, "add_arguments"):
+        module.add_arguments(parser)
+    parser.set_defaults(run=module.run)
     return parser
