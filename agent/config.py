@@ -14,7 +14,8 @@ from agent.errors import ConfigError
 from agent.kubelet.settings import KubeletSettings
 from agent.manager.entries import ControllerEntry, PluginEntry
 from agent.settings.document import read_document
-from agent.settings.reader import read_settings
+from agent.settings.drop_ins import find_drop_ins
+from agent.settings.reader import Reading, read_layers
 from agent.settings.types import Paths, Section, SettingError
 from agent.status.settings import HttpSettings
 from agent.telemetry.settings import LogSettings
@@ -115,11 +116,21 @@ class Config(Section, frozen=True):
 
 
 def load_config(path: Path = DEFAULT_CONFIG) -> Config:
-    """Read the file, or raise `ConfigError` with all that is wrong in it."""
-    try:
-        document = read_document(path)
-    except FileNotFoundError:
-        if path == DEFAULT_CONFIG:
-            return Config()
-        raise ConfigError(f"{path}: no such file; create it or correct --config") from None
-    return read_settings(document, Config, source=str(path))
+    """Read the file and its drop-ins, or raise `ConfigError` with all that is wrong in them."""
+    return read_config(path).settings
+
+
+def read_config(path: Path) -> Reading[Config]:
+    """As `load_config`, with where each value came from, and with warnings."""
+    drop_ins, warnings = find_drop_ins(path)
+    documents = []
+    for file in (path, *drop_ins):
+        try:
+            documents.append(read_document(file))
+        except FileNotFoundError:
+            if file != path:
+                raise ConfigError(f"{file}: a link that leads nowhere; mend or remove it") from None
+            if path != DEFAULT_CONFIG:
+                raise ConfigError(f"{path}: no such file; create it or correct --config") from None
+    reading = read_layers(documents, Config, source=str(path))
+    return Reading(reading.settings, reading.origins, [*warnings, *reading.warnings])

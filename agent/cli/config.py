@@ -3,19 +3,23 @@
 import argparse
 import json
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import yaml
 
-from agent.config import Config, load_config
+from agent.config import Config, read_config
+from agent.settings.flat import flatten
 from agent.settings.schema import json_schema
+from agent.status.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", choices=["yaml", "json"], default="yaml")
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("-q", "--quiet", action="store_true", help="only check the file")
+    instead.add_argument("--origins", action="store_true", help="say where each value came from")
     instead.add_argument("--schema", action="store_true", help="print a JSON Schema for editors")
 
 
@@ -23,14 +27,31 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.schema:
         _print_json(json_schema(Config))
         return 0
-    settings = msgspec.to_builtins(load_config(arguments.config), enc_hook=str)
+    reading = read_config(arguments.config)
+    for warning in reading.warnings:
+        print(f"device-agent: warning: {printable(warning)}", file=sys.stderr)
+    settings = msgspec.to_builtins(reading.settings, enc_hook=str)
     if arguments.quiet:
         return 0
-    if arguments.output == "json":
+    if getattr(arguments, "origins", False):
+        _print_origins(settings, reading.origins, arguments.output)
+    elif arguments.output == "json":
         _print_json(settings)
     else:
         yaml.safe_dump(settings, sys.stdout, sort_keys=False)
     return 0
+
+
+def _print_origins(settings: Any, origins: Mapping[str, str], output: str) -> None:
+    rows = {
+        key: {"value": value, "origin": origins.get(key, "default")}
+        for key, value in flatten(settings)
+    }
+    if output == "json":
+        _print_json(rows)
+        return
+    for key, row in rows.items():
+        print(printable(f"{key}: {json.dumps(row['value'])}  # {row['origin']}"))
 
 
 def _print_json(data: Any) -> None:

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from agent.aio.threads import in_thread
 from agent.cluster.runtime.manifests import Requirements
-from agent.config import Config, load_config
+from agent.config import Config, read_config
 from agent.devices.checks import Seen
 from agent.doctor import api, certificates, kubelet, process, service
 from agent.doctor.plugins import checks_of_plugins, look_at_hardware
@@ -31,11 +31,12 @@ async def examine(
     config_file: Path, collect_requirements: Callable[[Config], Requirements]
 ) -> list[Finding]:
     try:
-        config = load_config(config_file)
+        reading = read_config(config_file)
     except ConfigError as error:
         problems = [configuration.problem(problem) for problem in error.problems]
         return problems + await _blocking("service", lambda: service.check(config_file, None))
 
+    config = reading.settings
     if os.geteuid() != 0 and unwritable(config.runtime_dir):
         # Every other check would find a fault that is not there.
         text = "only root sees kubelet's sockets, the disks and the agent; run this with sudo"
@@ -53,6 +54,7 @@ async def examine(
     found = [*(d for each in hardware for d in each.devices), *process.listed_devices(status)]
     findings = [
         _about_file(config_file),
+        *map(configuration.warning, reading.warnings),
         *await _blocking("service", lambda: service.check(config_file, kubelet_pid)),
         *about_agent,
         *await _blocking("agent", lambda: process.check_host(config, running=running)),

@@ -50,13 +50,20 @@ def read_document(path: Path) -> yaml.Node | None:
             raise ConfigError(f"{path}:{number}: indented with a tab; YAML allows only spaces")
     try:
         _check_size(text, path)
-        roots = [root for root in yaml.compose_all(text, _Loader) if not is_null(root)]
+        loader = _Loader(text)
+        loader.name = str(path)  # each node then knows its file
+        roots = [root for root in _documents(loader) if not is_null(root)]
     except yaml.YAMLError as error:
         raise ConfigError(_explain(error, text, path)) from None
     if len(roots) > 1:
         where = f"{path}:{roots[1].start_mark.line + 1}"
         raise ConfigError(f"{where}: a second YAML document; remove the --- line before it")
     return roots[0] if roots else None
+
+
+def _documents(loader: _Loader) -> Iterator[yaml.Node]:
+    while loader.check_node() and (root := loader.get_node()):
+        yield root
 
 
 def is_null(node: yaml.Node) -> bool:

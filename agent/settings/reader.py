@@ -8,16 +8,17 @@ also be written as one comma-separated string.
 import math
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import yaml
 from msgspec import inspect
 
 from agent.errors import ConfigError
 from agent.settings.document import is_null
-from agent.settings.types import Section, SettingError
+from agent.settings.types import Section, SettingError, Size
 
 S = TypeVar("S", bound=Section)
 
@@ -32,18 +33,46 @@ class _RejectedError(Exception):
     """The value is unusable, and the reader has noted why."""
 
 
+@dataclass(frozen=True)
+class Reading(Generic[S]):
+    settings: S
+    origins: Mapping[str, str]
+    """The `file:line` of each value that was written, by its key."""
+    warnings: Sequence[str]
+    """Values that are valid, but most likely not what was meant."""
+
+
+class _Layers(yaml.MappingNode):
+    """Several values for one key, each laid over the one before."""
+
+    def __init__(self, *layers: yaml.Node) -> None:
+        super().__init__("", [], layers[-1].start_mark, layers[-1].end_mark)
+        self.layers = layers
+
+
 def read_settings(document: yaml.Node | None, section: type[S], *, source: str) -> S:
     """Raise `ConfigError` with one line per problem: file, line, key, cause and remedy."""
-    if document is None:
-        return section()
+    return read_layers([document], section, source=source).settings
+
+
+def read_layers(
+    documents: Iterable[yaml.Node | None], section: type[S], *, source: str
+) -> Reading[S]:
+    """As `read_settings`, for documents that are laid over one another in this order.
+
+    Maps merge, and a list or a value replaces the one before. An empty value changes nothing.
+    """
+    layers = [document for document in documents if document is not None]
+    if not layers:
+        return Reading(section(), {}, ())
     root = inspect.type_info(section)
     reader = _Reader(source, root)
     try:
-        value: S = reader.read(document, root, "")
+        settings: S = reader.read(_Layers(*layers), root, "")
     except _RejectedError:
         problems = sorted(reader.problems, key=lambda problem: problem[0])
         raise ConfigError(*(text for _, text in problems[:_MAX_PROBLEMS])) from None
-    return value
+    return Reading(settings, reader.origins, reader.warnings)
 
 
 def unwrap(kind: inspect.Type) -> inspect.Type:
@@ -60,10 +89,13 @@ class _Reader:
     def __init__(self, source: str, root: inspect.Type) -> None:
         self._source = source
         self._root = root
-        self.problems: list[tuple[int, str]] = []
+        self.problems: list[tuple[tuple[bool, str, int], str]] = []
+        self.origins: dict[str, str] = {}
+        self.warnings: list[str] = []
 
     def read(self, node: yaml.Node, kind: inspect.Type, path: str) -> Any:
         kind = unwrap(kind)
+        self.origins[path] = ":".join(map(str, self._place(node)))
         if isinstance(kind, inspect.StructType):
             return self._section(node, kind, path)
         if isinstance(kind, inspect.VarTupleType):
@@ -75,14 +107,22 @@ class _Reader:
         if not isinstance(node, yaml.ScalarNode):
             raise self._reject(node, path, "takes one value, not a list or a section")
         try:
-            return _scalar(node.value.strip(), kind)
+            value = _scalar(node.value.strip(), kind)
         except ValueError as error:
             raise self._reject(node, path, str(error)) from None
+        if isinstance(value, Size) and (doubt := value.doubt(node.value.strip())):
+            self.warnings.append(f"{self.origins[path]}: {path}: {doubt}")
+        return value
+
+    def _place(self, node: yaml.Node) -> tuple[str, int]:
+        name = node.start_mark.name  # PyYAML calls plain text "<unicode string>"
+        return self._source if name.startswith("<") else name, node.start_mark.line + 1
 
     def _reject(self, node: yaml.Node, path: str, problem: str) -> _RejectedError:
-        line = node.start_mark.line + 1
+        file, line = self._place(node)
         key = path if path.isprintable() else repr(path)
-        self.problems.append((line, f"{self._source}:{line}: {key or 'the file'}: {problem}"))
+        order = (file != self._source, file, line)
+        self.problems.append((order, f"{file}:{line}: {key or 'the file'}: {problem}"))
         return _RejectedError()
 
     def _read_all(self, items: dict[Any, tuple[yaml.Node, inspect.Type, str]]) -> dict[Any, Any]:
@@ -96,6 +136,8 @@ class _Reader:
         return values
 
     def _entries(self, node: yaml.Node, path: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if isinstance(node, _Layers):
+            return self._laid_over(node.layers, path)
         if not isinstance(node, yaml.MappingNode):
             problem = "takes indented `key: value` lines, with a space after the colon"
             raise self._reject(node, path, problem)
@@ -115,6 +157,19 @@ class _Reader:
             else:
                 entries[key.value] = (key, value)
         return merged | entries
+
+    def _laid_over(
+        self, layers: Iterable[yaml.Node], path: str
+    ) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        entries: dict[str, tuple[yaml.Node, yaml.Node]] = {}
+        for layer in layers:
+            for name, (key, value) in self._entries(layer, path).items():
+                below = entries[name][1] if name in entries else None
+                if isinstance(below, yaml.MappingNode) and isinstance(value, yaml.MappingNode):
+                    entries[name] = key, _Layers(below, value)
+                elif below is None or not is_null(value):
+                    entries[name] = key, value
+        return entries
 
     def _section(self, node: yaml.Node, kind: inspect.StructType, path: str) -> Any:
         problems_before = len(self.problems)

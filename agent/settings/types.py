@@ -48,6 +48,12 @@ class Size(int):
             raise ValueError(f"{text!r} is negative; write a size like 10Gi, or 0")
         return cls(math.ceil(value))
 
+    def doubt(self, text: str) -> str:
+        """Nobody means a few bytes. They have left out the unit."""
+        if 0 < self < 2**20 and text[-1].isdigit():
+            return f"{text} means {int(self)} bytes; for gibibytes write {text}Gi"
+        return ""
+
     def __str__(self) -> str:
         return format_bytes(int(self))
 
