@@ -381,9 +381,18 @@ def _app(module: Any) -> None:
         lvm: Any = None,
         offline: bool = False,
         adapters: Any = None,
+        last_good: Any = None,
+        may_pace: bool = False,
     ) -> None:
         given = {name: each for name, each in (("vgpu", nvml), ("lvm", lvm)) if each is not None}
-        today(self, read_config, adapters=given | dict(adapters or {}), offline=offline)
+        today(
+            self,
+            read_config,
+            adapters=given | dict(adapters or {}),
+            offline=offline,
+            last_good=last_good,
+            may_pace=may_pace,
+        )
 
     module.App.__init__ = init
 

@@ -6,27 +6,30 @@ or started that has to do with HTTP or the API server, which may be waiting for 
 
 import asyncio
 import contextlib
+import os
 from collections.abc import Awaitable, Callable, Mapping
 from operator import attrgetter
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Protocol
 
 import structlog
 
 from agent import __version__
 from agent.aio.threads import import_aside, in_thread
-from agent.aio.topic import Wakeup
 from agent.catalog import CONTROLLERS, PLUGINS
 from agent.config import Config
 from agent.devices.cordons import CordonBook
 from agent.devices.holders import Holders
+from agent.devices.lists import Health
 from agent.devices.publisher import ListPublisher
 from agent.devices.registry import FIRST_INVENTORY_SECONDS, PluginRegistry, PluginRunner
+from agent.devices.stand_in import StandIn
 from agent.devices.topics import Bus
-from agent.errors import describe
+from agent.errors import AgentError, ConfigError, describe
 from agent.host.lock import NodeLock
 from agent.host.systemd import Systemd
 from agent.kubelet.deviceplugin.manager import DevicePluginManager
+from agent.kubelet.deviceplugin.pacer import Pacer
 from agent.manager.components import Components
 from agent.manager.entries import ControllerEntry, PluginEntry
 from agent.status.control_server import ControlServer
@@ -38,9 +41,10 @@ from agent.telemetry.metrics import Metrics
 log = structlog.get_logger()
 
 # Each bounds one step on the way to READY=1. Together they stay well inside TimeoutStartSec.
-STORED_STATE_SECONDS = 2
+CHECKPOINT_SECONDS = 2
+STORED_STATE_SECONDS = 0.2
 REGISTRATION_SECONDS = 0.5
-# READY=1 starts kubelet. While pods depend on our being quick, the large imports let it go first.
+# READY=1 starts kubelet. Unless it is paced, the large imports let it take our lists first.
 KUBELET_START_SECONDS = 3
 
 # What every start needs is imported with this module, so that the loop never waits for it.
@@ -48,8 +52,20 @@ for _build in [e.build for e in PLUGINS] + [e.build for e in CONTROLLERS if e.be
     _build.load()
 
 
+class LastGood(Protocol):
+    """Keeps the last configuration that was accepted."""
+
+    async def save(self, config: Config) -> None: ...
+
+    async def load_for_holders(self) -> Config | None: ...
+
+
 class App:
-    """`adapters` replace real hardware, by plugin. `offline` keeps away from any API server."""
+    """`adapters` replace real hardware, by plugin. `offline` keeps away from any API server.
+
+    `may_pace` is for a process that is the agent and nothing else: the `Pacer` takes a signal, and
+    would wait for ever on other code of the process that opened kubelet's checkpoint.
+    """
 
     def __init__(
         self,
@@ -57,92 +73,146 @@ class App:
         *,
         adapters: Mapping[str, object] | None = None,
         offline: bool = False,
+        last_good: LastGood | None = None,
+        may_pace: bool = False,
     ) -> None:
-        self._read_config = read_config
+        self._read_config, self._last_good, self._may_pace = read_config, last_good, may_pace
         self._adapters, self._offline = adapters or {}, offline
-        self._reload = Wakeup()
+        self._reload_wanted = False
+        self._serves_kubelet = False
         self._lock = NodeLock()
         self._systemd = Systemd()
         self._registry = PluginRegistry()
         self._manager: DevicePluginManager | None = None
         self.ready = asyncio.Event()
         """Set once every component has been started."""
+        self.handing_over = False
+        """True while a stopping agent waits for the pods that are on their way."""
         self.bus = Bus()
         self.metrics = Metrics()
         self.components = Components()
         self.overview = Overview(self.components, self._registry, self.bus, self._registration)
 
     def reload(self) -> None:
-        self._reload.set()
+        self._reload_wanted = True
+        self.components.changed.set()
 
     async def run(self) -> None:
         """Run until cancelled. Only a bad configuration at start, or a second agent, raises."""
-        config = self._accept(self._read_config())
-        log.info("starting", version=__version__)
+        config = await self._first_config()
         try:
             with self.metrics.collecting(self.overview.metrics):
                 while True:
                     await self._serve_devices(config)
                     self._systemd.ready(self.overview.summary())
-                    try:
-                        await self._serve_the_rest(config)
-                        self.overview.starting = False
-                    except Exception:  # an import, say, after an upgrade in place
-                        log.exception("serving devices only; mend this and restart the agent")
-                        self.overview.starting = True
+                    await self._serve_the_rest(config)
                     self.ready.set()
-                    await self._reload.wait()
-                    self._systemd.reloading()
-                    config = await self._reread(config)
+                    await self.components.changed.wait()
+                    if self._reload_wanted:
+                        self._reload_wanted = False
+                        self._systemd.reloading()
+                        config = await self._reread(config)
         finally:
             log.info("stopping")
             self._systemd.stopping()
-            await self.components.supervisor.stop_all()
-            self._lock.hold([])
+            self.handing_over = True
+            try:
+                await self.components.before_stop()
+            finally:
+                self.handing_over = False
+                await self.components.supervisor.stop_all()
+                self._lock.hold([])
+
+    async def _first_config(self) -> Config:
+        try:
+            config, refusal = self._read_config(), ""
+        except ConfigError as error:
+            if not (self._last_good and (kept := await self._last_good.load_for_holders())):
+                raise
+            config, refusal = kept, str(error)
+        self._accept(config)
+        log.info("starting", version=__version__)
+        if refusal:
+            log.error("file refused; serving with the last good configuration", reason=refusal)
+            self.overview.started_on_last_good = True
+            self._note_refusal(refusal)
+        return config
 
     def _accept(self, config: Config) -> Config:
         with contextlib.suppress(OSError):  # the control socket will say so
             config.runtime_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        guarded = [config.runtime_dir]
-        if config.enabled_plugins():
-            guarded.append(config.kubelet.device_plugin_dir)
-        self._lock.hold(guarded)
+        self._lock.owner = os.fsencode(config.runtime_dir)
+        if config.enabled_plugins() or self._serves_kubelet:
+            self._hold(config, serves_kubelet=True)
+        else:
+            # With every plugin off it may still have holders, unless they are another agent's.
+            self._hold(config, serves_kubelet=False)
+            if not self._lock.was_anothers(config.kubelet.device_plugin_dir):
+                with contextlib.suppress(AgentError):
+                    self._hold(config, serves_kubelet=True)
         configure_logging(config.log)
         return config
+
+    def _hold(self, config: Config, *, serves_kubelet: bool) -> None:
+        kubelets = [config.kubelet.device_plugin_dir] if serves_kubelet else []
+        self._lock.hold([config.runtime_dir, *kubelets])
+        self._serves_kubelet = serves_kubelet
 
     async def _reread(self, old: Config) -> Config:
         try:
             config = self._accept(await in_thread(self._read_config, name="config"))
         except Exception as error:
             log.error("reload refused; the old configuration stays", reason=describe(error))
-            self.overview.config_error = describe(error)
+            self._note_refusal(describe(error))
             return old
         log.info("configuration reloaded", changed=config != old)
-        self.overview.config_error = ""
+        self.overview.started_on_last_good = False
+        self._note_refusal("")
         return config
+
+    def _note_refusal(self, reason: str) -> None:
+        self.overview.config_error = reason
+        news = "device-agent refused its configuration file, and serves with the last good one"
+        self.bus.config_problem.publish(reason and f"{news}: {reason}")
 
     async def _serve_devices(self, config: Config) -> None:
         keep, bus, metrics, kubelet = self.components.keep, self.bus, self.metrics, config.kubelet
         registry, directory = self._registry, kubelet.device_plugin_dir
         await keep("heartbeat", Heartbeat, self._systemd, self.overview.summary, metrics)
-        cordons = await keep("cordons", CordonBook, config.state_dir, bus)
+        cordons = await keep("cordons", CordonBook, config.state_dir, bus, config.runtime_dir)
         holders = await keep("holders", Holders, config.state_dir, bus)
         early = [entry for entry in config.enabled_controllers() if entry.before_devices]
-        loading = [cordons, holders, *[await self._keep_controller(e, config) for e in early]]
+        loading = [await self._keep_controller(entry, config) for entry in early]
         # These two names are label values of metrics, so they stay as they are.
-        publisher = await keep(
-            "offers", ListPublisher, config.runtime_dir, kubelet.hardware_grace, registry, bus
-        )
         self._manager = await keep(
             "plugin_host", DevicePluginManager, directory, self._lock, registry, bus, metrics
         )
-        await _at_most(STORED_STATE_SECONDS, _all_loaded(loading))
+        publisher = await keep(
+            "offers", ListPublisher, config.runtime_dir, kubelet.hardware_grace, registry, bus
+        )
+        # Whatever is late, the device lists offer nothing that it might rule out.
+        await _at_most(CHECKPOINT_SECONDS, _all_loaded(loading))
+        await _at_most(STORED_STATE_SECONDS, _all_loaded([cordons, holders]))
 
         runners = [await self._keep_plugin(entry, config) for entry in PLUGINS]
         await _at_most(FIRST_INVENTORY_SECONDS + 1, publisher.covers(runners))
+        known = bus.allocations_known.value and holders.loaded.is_set()
+        if known and not (config.enabled_plugins() or bus.device_lists.value):
+            self._hold(config, serves_kubelet=False)  # another agent may have the devices now
+            for entry in PLUGINS:
+                await self._keep_plugin(entry, config)
         await _at_most(REGISTRATION_SECONDS, self._manager.settle())
+        if self._may_pace and kubelet.pace_start:
+            socket = kubelet.pod_resources_socket
+            pacer = await keep("pacer", Pacer, directory, socket, self._is_prepared, bus)
+            await _at_most(STORED_STATE_SECONDS, pacer.tried.wait())
+        else:
+            await self.components.drop("pacer")
         control = await keep("control", ControlServer, config.runtime_dir, self.overview, cordons)
         await control.listening.wait()
+        if self._last_good:
+            self._saving = asyncio.create_task(self._last_good.save(config))
+            await asyncio.wait([self._saving], timeout=STORED_STATE_SECONDS)
 
     async def _keep_plugin(self, entry: PluginEntry, config: Config) -> PluginRunner:
         """A plugin that is switched off is built too, as pods may still hold its devices."""
@@ -150,13 +220,30 @@ class App:
         adapter = [self._adapters[entry.name]] if entry.name in self._adapters else []
         recipe = entry.build, (settings, config.paths, self.bus, self.metrics, *adapter)
         return await self.components.keep(
-            entry.name, PluginRunner, *recipe, settings.enabled, self._registry, self.bus
+            entry.name,
+            PluginRunner,
+            *recipe,
+            settings.enabled,
+            self._registry,
+            self.bus,
+            StandIn(entry.name, settings),
+            standby=not self._serves_kubelet,
         )
 
     async def _serve_the_rest(self, config: Config) -> None:
-        keep = self.components.keep
-        if self._manager and self.bus.allocations.value and not self.ready.is_set():
+        pacer = self.components.built.get("pacer")
+        racing = self.bus.allocations.value and not (pacer and pacer.is_holding)
+        if self._manager and racing and not self.ready.is_set():
             await _at_most(KUBELET_START_SECONDS, self._manager.all_registered())
+        try:
+            await self._keep_the_rest(config)
+            self.overview.starting = False
+        except Exception:  # an import, say, after an upgrade in place
+            log.exception("serving devices only; mend this and restart the agent")
+            self.overview.starting = True
+
+    async def _keep_the_rest(self, config: Config) -> None:
+        keep = self.components.try_to_keep
         http = await import_aside("agent.status.http")
         await keep("http", http.HttpServer, config.http, self.overview, self.metrics)
         if self._offline:
@@ -170,10 +257,12 @@ class App:
                 await self.components.drop(entry.name)
         for entry in enabled:
             if not entry.before_devices:
-                await import_aside(entry.build.module)  # most nodes never pay for most of them
+                with contextlib.suppress(Exception):  # building it will say so
+                    await import_aside(entry.build.module)  # most nodes never pay for most of them
                 await self._keep_controller(entry, config)
 
     async def _keep_controller(self, entry: ControllerEntry, config: Config) -> Any:
+        """Return None if it cannot be built."""
         usable = SimpleNamespace(
             **self.components.built,
             settings=config.settings_of(entry),
@@ -182,15 +271,27 @@ class App:
             bus=self.bus,
             metrics=self.metrics,
         )
+        if down := [name for name in entry.uses if not hasattr(usable, name.partition(".")[0])]:
+            return await self.components.try_to_keep(entry.name, _lacking, down[0])
         arguments = (attrgetter(name)(usable) for name in entry.uses)
-        return await self.components.keep(entry.name, entry.build, *arguments)
+        return await self.components.try_to_keep(entry.name, entry.build, *arguments)
+
+    def _is_prepared(self) -> bool:
+        """A starting kubelet is shown draining IDs as Healthy, unless their holder has gone."""
+        runs = (run for each in self.bus.device_lists.value.values() for run in each.runs)
+        draining = any(run.health is Health.DRAINING for run in runs)
+        return self.ready.is_set() and (self.bus.pods_in_sync.value or not draining)
 
     def _registration(self, resource: str) -> tuple[bool, str]:
         return self._manager.registration(resource) if self._manager else (False, "starting")
 
 
+def _lacking(name: str) -> Any:
+    raise AgentError(f"it needs {name}, which is down")
+
+
 async def _all_loaded(components: list[Any]) -> None:
-    for component in components:
+    for component in filter(None, components):
         await component.loaded.wait()
 
 

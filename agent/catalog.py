@@ -62,6 +62,13 @@ CONTROLLERS = (
         can_do_without=("cluster",),
     ),
     ControllerEntry(
+        name="pod_report",
+        build=Lazy("agent.controllers.pod_report.controller:PodReport"),
+        uses=("cluster", "bus", "metrics"),
+        requirements=Lazy("agent.controllers.pod_report.manifests:requirements"),
+        can_do_without=("cluster",),
+    ),
+    ControllerEntry(
         name="node_annotations",
         build=Lazy("agent.controllers.node_annotations:NodeAnnotations"),
         uses=("cluster", "bus"),

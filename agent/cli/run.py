@@ -45,17 +45,27 @@ def run(arguments: argparse.Namespace) -> NoReturn:
     import asyncio
 
     from agent.app import App
+    from agent.service.last_good import LastGoodConfig
 
     gc.freeze()
     gc.enable()
 
     loop = asyncio.new_event_loop()
-    app = App(lambda: _read_config(arguments.config, arguments.noderesource_plugins))
+    app = App(
+        lambda: _read_config(arguments.config, arguments.noderesource_plugins),
+        last_good=LastGoodConfig(arguments.config),
+        may_pace=True,
+    )
     running = loop.create_task(app.run())
     loop.add_signal_handler(signal.SIGHUP, app.reload)
 
+    def last_word() -> None:
+        if not app.handing_over:  # which has a limit of its own, and goes on only for arriving pods
+            os._exit(0)
+        loop.call_later(LAST_WORD_SECONDS, last_word)
+
     def stop() -> None:
-        loop.call_later(LAST_WORD_SECONDS, os._exit, 0)
+        loop.call_later(LAST_WORD_SECONDS, last_word)
         if not running.cancelling():
             running.cancel()
 

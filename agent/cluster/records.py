@@ -78,6 +78,30 @@ class Container(Record, frozen=True):
     restart_policy: str = ""
 
 
+class Requirement(Record, frozen=True):
+    key: str = ""
+    operator: str = ""
+    values: tuple[str, ...] = ()
+
+
+class NodeSelectorTerm(Record, frozen=True):
+    match_expressions: tuple[Requirement, ...] = ()
+
+
+class NodeSelector(Record, frozen=True):
+    node_selector_terms: tuple[NodeSelectorTerm, ...] = ()
+
+
+class NodeAffinity(Record, frozen=True):
+    required: NodeSelector = msgspec.field(
+        default=NodeSelector(), name="requiredDuringSchedulingIgnoredDuringExecution"
+    )
+
+
+class Affinity(Record, frozen=True):
+    node_affinity: NodeAffinity = NodeAffinity()
+
+
 class PodSpec(Record, frozen=True):
     node_name: str = ""
     priority: int | None = None
@@ -85,12 +109,16 @@ class PodSpec(Record, frozen=True):
     init_containers: tuple[Container, ...] = ()
     overhead: dict[str, str] = {}
     resources: Resources = Resources()
+    node_selector: dict[str, str] = {}
+    affinity: Affinity = Affinity()
 
 
 class PodStatus(Record, frozen=True):
     phase: str = ""
     qos_class: str = ""
     start_time: datetime | None = None
+    reason: str = ""
+    message: str = ""
 
 
 class Pod(Record, frozen=True):

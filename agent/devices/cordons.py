@@ -1,32 +1,75 @@
-"""The stored cordons. `cordon` and `uncordon` edit them here, and the bus gets the result."""
+"""The stored cordons. `cordon` and `uncordon` edit them here, and the bus gets the result.
+
+A copy is kept for the rest of the boot. GPU faults last as long, and each ends when its device's
+count of uncordons changes, so the loss of the file must not change one.
+"""
 
 import asyncio
+import contextlib
 from collections.abc import Mapping
 from pathlib import Path
 
 import structlog
 
+from agent.devices.lists import qualified
 from agent.devices.model import Inventory
 from agent.devices.topics import Bus, Cordons
 from agent.errors import AgentError
-from agent.host.store import Store
+from agent.host.store import Store, StoreError
+from agent.manager.report import Report
 
 log = structlog.get_logger()
 
+COPY_AFTER_SECONDS = 0.1  # a disk that hangs must not hide the cordons
+
 
 class CordonBook:
-    def __init__(self, state_dir: Path, bus: Bus) -> None:
+    def __init__(self, state_dir: Path, bus: Bus, runtime_dir: Path | None = None) -> None:
         self.loaded = asyncio.Event()
+        """Set once the file, or this boot's copy of it, has been read."""
         self._store = Store(state_dir / "cordons.json", Cordons)
+        self._copy = runtime_dir and Store(runtime_dir / "cordons-copy.json", Cordons)
         self._bus = bus
         self._editing = asyncio.Lock()
+        self._inherited = bus.cordons.value != Cordons()  # as after a reload to a new stateDir
+        bus.cordons_known.publish(self._inherited)
 
     async def run(self) -> None:
-        try:
-            self._bus.cordons.publish(await self._store.load() or self._bus.cordons.value)
-        finally:
-            self.loaded.set()
+        async with self._editing:
+            try:
+                await self._load()
+            finally:
+                self._announce(self._bus.cordons.value)
         await asyncio.Event().wait()
+
+    def report(self) -> Report:
+        return Report(warnings=tuple(filter(None, [self._bus.cordons_problem.value])))
+
+    async def _load(self) -> None:
+        loading = asyncio.ensure_future(self._store.load())
+        try:
+            copy = self._bus.cordons.value if self._inherited else None
+            copy = copy or (await self._copy.load() if self._copy else None)
+            if copy and not (await asyncio.wait([loading], timeout=COPY_AFTER_SECONDS))[0]:
+                self._announce(copy)
+            stored = await loading
+        finally:
+            loading.cancel()
+        cordons = (copy if self._inherited else stored or copy) or Cordons()
+        self._announce(cordons)
+        problem = self._store.problem and _loss(self._store, copy)
+        if cordons != (stored or Cordons()):
+            try:
+                await self._store.save(cordons)
+            except StoreError as error:
+                problem = problem or f"the cordons will not outlast a reboot: {error}"
+        self._bus.cordons_problem.publish(problem)
+        await self._save_copy(cordons)
+
+    def _announce(self, cordons: Cordons) -> None:
+        self._bus.cordons.publish(cordons)
+        self._bus.cordons_known.publish(True)
+        self.loaded.set()
 
     async def cordon(self, word: str) -> str:
         """Return what to tell the operator, or raise `AgentError`."""
@@ -36,6 +79,11 @@ class CordonBook:
                 return f"{word} already cordoned"
             await self._save(Cordons(old.names | names, old.uncordons))
         log.info("cordoned", names=sorted(names))
+        inventories = self._bus.inventories.value
+        twins = [plugin for plugin, found in inventories.items() if _lasting_names(word, found)]
+        if word in inventories and twins:
+            device = qualified(twins[0], word)
+            return f"{word} cordoned, the whole plugin; the device of that name is {device}"
         return f"{word} cordoned"
 
     async def uncordon(self, word: str) -> str:
@@ -57,7 +105,11 @@ class CordonBook:
         inventories = self._bus.inventories.value
         if word in inventories or word in self._bus.cordons.value.names:
             return {word}
-        names = {name for found in inventories.values() for name in _lasting_names(word, found)}
+        names = {
+            qualified(plugin, name) if name in inventories else name
+            for plugin, found in inventories.items()
+            for name in _lasting_names(word.removeprefix(qualified(plugin, "")), found)
+        }
         if not names:
             raise AgentError(f"no device or plugin is named {word!r}; {_choices(inventories)}")
         return names
@@ -65,6 +117,22 @@ class CordonBook:
     async def _save(self, cordons: Cordons) -> None:
         await self._store.save(cordons)
         self._bus.cordons.publish(cordons)
+        self._bus.cordons_problem.publish("")
+        await self._save_copy(cordons)
+
+    async def _save_copy(self, cordons: Cordons) -> None:
+        if self._copy:
+            with contextlib.suppress(StoreError):  # the control socket reports a bad runtimeDir
+                await self._copy.save(cordons)
+
+
+def _loss(store: Store[Cordons], copy: Cordons | None) -> str:
+    if copy is None:
+        cost = f"any cordons in {store.path} are lost, and must be made again"
+    else:
+        names = ", ".join(sorted(copy.names)) or "none"
+        cost = f"the cordons ({names}) come from this boot's copy, and not from {store.path}"
+    return f"{cost}: {store.problem}"
 
 
 def _lasting_names(word: str, inventory: Inventory) -> set[str]:
@@ -72,5 +140,9 @@ def _lasting_names(word: str, inventory: Inventory) -> set[str]:
 
 
 def _choices(inventories: Mapping[str, Inventory]) -> str:
-    devices = [device.name for inventory in inventories.values() for device in inventory.devices]
+    devices = [
+        qualified(plugin, device.name) if device.name in inventories else device.name
+        for plugin, inventory in inventories.items()
+        for device in inventory.devices
+    ]
     return "use one of " + ", ".join([*inventories, *devices])

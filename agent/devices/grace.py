@@ -6,6 +6,7 @@ from pathlib import Path
 
 import structlog
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.host.boot import read_boot_id
 from agent.host.store import Store, StoreError
@@ -18,6 +19,8 @@ class _Record(Struct, frozen=True, rename="camel"):
     since: float
     """`time.monotonic` at the agent's first start of this boot. Restarts do not extend a grace."""
     found: frozenset[str] = frozenset()
+    before_kubelet: bool = False
+    """That start came before kubelet's, so missing hardware was listed Healthy to let pods in."""
 
 
 class HardwareGrace:
@@ -28,15 +31,15 @@ class HardwareGrace:
         self._record = _Record("", self._started)
         self._saved: _Record | None = None
 
-    async def load(self) -> None:
+    async def load(self, *, before_kubelet: bool = False) -> None:
         boot_id = read_boot_id()
         stored = self._saved = await self._store.load()
         this_boot = stored and stored.boot_id == boot_id
-        self._record = stored if stored and this_boot else _Record(boot_id, self._started)
+        first = _Record(boot_id, self._started, before_kubelet=before_kubelet)
+        self._record = stored if stored and this_boot else first
 
     def note(self, names: Iterable[str]) -> None:
-        record = self._record
-        self._record = _Record(record.boot_id, record.since, record.found.union(names))
+        self._record = replace(self._record, found=self._record.found.union(names))
 
     async def save(self) -> None:
         if self._record != self._saved:
@@ -52,6 +55,10 @@ class HardwareGrace:
         if not looked and now < self._started + self._grace:
             return True
         return name not in self._record.found and now < self._record.since + self._grace
+
+    def never_came(self, name: str) -> bool:
+        """Say whether only the grace has let this device's holders in since the boot."""
+        return self._record.before_kubelet and name not in self._record.found
 
     def open_graces(self) -> list[float]:
         """The moments, still to come, from which `is_awaited` may answer otherwise."""

@@ -21,6 +21,11 @@ def holders_store(state_dir: Path) -> Store[frozenset[Holder]]:
     return Store(state_dir / "holders.json", frozenset[Holder])
 
 
+def ended_pods_store(state_dir: Path) -> Store[frozenset[str]]:
+    """The UIDs of ended pods that kubelet's checkpoint may still name."""
+    return Store(state_dir / "ended-pods.json", frozenset[str])
+
+
 class Holders:
     def __init__(self, state_dir: Path, bus: Bus) -> None:
         self.loaded = asyncio.Event()

@@ -76,6 +76,11 @@ def owns(plugin: Plugin, allocation: Allocation) -> bool:
     return mark(plugin.name, allocation.resource) in allocation.answer.annotations
 
 
+def qualified(plugin: str, device: str) -> str:
+    """A name for a device that cannot be taken for a plugin's."""
+    return f"{plugin}/{device}"
+
+
 def derive_lists(
     plugin: Plugin,
     inventory: Inventory,
@@ -84,11 +89,16 @@ def derive_lists(
     *,
     serves: Callable[[str], bool],
     awaited: Callable[[str], bool],
+    never_came: Callable[[str], bool] = lambda _name: False,
+    leaving: Collection[str] = (),
+    unknown: str = "",
 ) -> dict[str, DeviceList]:
     """Work out one plugin's device lists, by resource.
 
     `allocations` are the plugin's own. `serves` says whether the settings still name a resource,
-    and `awaited` whether a device that is not in the inventory may yet appear.
+    and `awaited` whether a device that is not in the inventory may yet appear. Of one that is not
+    awaited, `never_came` says whether it has been missing since before kubelet started. `leaving`
+    has the UIDs of pods that are being deleted. `unknown` is why nothing may be given out yet.
     """
     if inventory.standby:
         return {}
@@ -97,7 +107,10 @@ def derive_lists(
         for allocation in allocations
         for share in plugin.stakes(allocation)
     ]
-    devices = [*inventory.devices, *_absent_devices(shares, inventory, serves, awaited)]
+    # A plugin that is late, or whose cordon has shut its driver down, has not looked.
+    looked = not inventory.pending and plugin.name not in cordons
+    absent = _absent_devices(shares, inventory, serves, awaited, lambda n: looked and never_came(n))
+    devices = [*inventory.devices, *absent]
 
     states: dict[str, list[DeviceState]] = defaultdict(list)
     runs: dict[str, list[Run]] = defaultdict(list)
@@ -105,16 +118,24 @@ def derive_lists(
     for position, device in enumerate(devices):
         names = device.names
         own = [each for each in shares if each.share.device in names]
-        cordoned = plugin.name in cordons or not names.isdisjoint(cordons)
+        cordoned = plugin.name in cordons or any(
+            name in cordons or qualified(plugin.name, name) in cordons for name in names
+        )
         drain = "cordoned" if cordoned else _why_drain(device, own, serves)
-        state = _state_of(device, own, drain, cordoned)
+        state = _state_of(device, own, drain or unknown, cordoned)
         for resource in {device.resource, *(each.allocation.resource for each in own)}:
             states[resource].append(state)
         if not drain:
-            runs[device.resource] += _device_runs(device)
+            runs[device.resource] += _device_runs(
+                device, Health.DRAINING if unknown else Health.HEALTHY
+            )
         unseen = position >= len(inventory.devices)
         for each in own:
-            health = _held_health(device, each.share, draining=bool(drain), unseen=unseen)
+            health = _held_health(
+                device, each.share, draining=bool(drain or unknown), unseen=unseen
+            )
+            if health is Health.DRAINING and each.allocation.pod_uid in leaving:
+                health = Health.UNHEALTHY  # it need not be admitted again, and nobody may follow it
             _hold(held[each.allocation.resource], Run(each.share.ids, health, device.numa_nodes))
 
     return {
@@ -147,6 +168,7 @@ def _absent_devices(
     inventory: Inventory,
     serves: Callable[[str], bool],
     awaited: Callable[[str], bool],
+    never_came: Callable[[str], bool],
 ) -> Iterator[Device]:
     """Stand in for the hardware that pods hold and the inventory lacks."""
     known = {name for device in inventory.devices for name in device.names} if shares else set()
@@ -163,6 +185,7 @@ def _absent_devices(
             terms=each.share.terms,
             healthy=patient,
             reason="not found yet; its holders keep their IDs" if patient else "not found",
+            evict_holders=not (patient or each.share.unconditional) and never_came(name),
         )
 
 
@@ -187,8 +210,8 @@ def _state_of(device: Device, shares: Sequence[_Held], drain: str, cordoned: boo
     return DeviceState(device, health, drain or device.reason, allocations, cordoned)
 
 
-def _device_runs(device: Device) -> list[Run]:
-    health = Health.HEALTHY if device.healthy else Health.UNHEALTHY
+def _device_runs(device: Device, at_best: Health) -> list[Run]:
+    health = at_best if device.healthy else Health.UNHEALTHY
     return [
         Run(device.ids, health, device.numa_nodes),
         Run(device.withheld, Health.UNHEALTHY, device.numa_nodes),

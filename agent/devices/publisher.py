@@ -1,9 +1,10 @@
 """Keeps the device lists on the bus in line with inventories, allocations and cordons."""
 
 import asyncio
-from collections.abc import Collection, Mapping
+from collections.abc import Awaitable, Collection, Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import structlog
 
@@ -14,12 +15,15 @@ from agent.devices.model import Allocation, Inventory
 from agent.devices.plugin import Plugin, Sized
 from agent.devices.registry import PluginRegistry, PluginRunner
 from agent.devices.size import too_many_ids
+from agent.devices.stand_in import StandIn
 from agent.devices.topics import Bus
+from agent.errors import describe
 from agent.manager.report import Report
 
 log = structlog.get_logger()
 
 AFTERWARDS_SECONDS = 0.02
+SIGHTINGS_SECONDS = 0.2  # until that file is read, all missing hardware is awaited
 
 
 class ListPublisher:
@@ -40,11 +44,12 @@ class ListPublisher:
 
     async def run(self) -> None:
         bus, loop = self._bus, asyncio.get_running_loop()
-        await self._grace.load()
-        changed = subscribe(bus.inventories, bus.allocations, bus.cordons, bus.former_holders)
+        changed = subscribe(bus.inventories, *self._shared_inputs())
         unsaved = Wakeup()
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._save_grace(unsaved))
+            loading = tasks.create_task(self._load_grace(changed))
+            tasks.create_task(self._save_grace(loading, unsaved))
+            await asyncio.wait([loading], timeout=SIGHTINGS_SECONDS)
             while True:
                 await changed.wait(self._grace.next_expiry())
                 before = bus.device_lists.value
@@ -68,7 +73,18 @@ class ListPublisher:
         plugin = self._registry[device_list.plugin]
         return plugin.fewer_ids(device_list.resource) if isinstance(plugin, Sized) else "list fewer"
 
-    async def _save_grace(self, unsaved: Wakeup) -> None:
+    def _shared_inputs(self) -> tuple[Topic[Any], ...]:
+        bus = self._bus
+        holders = bus.allocations, bus.allocations_known, bus.leaving, bus.former_holders
+        return *holders, bus.cordons, bus.cordons_known
+
+    async def _load_grace(self, changed: Wakeup) -> None:
+        await self._grace.load(before_kubelet=self._bus.kubelet.value is None)
+        self._derived.clear()
+        changed.set()
+
+    async def _save_grace(self, loading: Awaitable[None], unsaved: Wakeup) -> None:
+        await loading
         while await unsaved.wait():
             for inventory in self._bus.inventories.value.values():
                 self._grace.note(name for device in inventory.devices for name in device.names)
@@ -79,14 +95,14 @@ class ListPublisher:
         bus = self._bus
         inventory = bus.inventories.value[plugin.name]
         graces = self._grace.open_graces()
-        topics = (bus.allocations.value, bus.cordons.value, bus.former_holders.value)
+        topics = [topic.value for topic in self._shared_inputs()]
         sources = (plugin, inventory, topics, graces)
         if self._derived.get(plugin.name, (None,))[0] != sources:
             self._derived[plugin.name] = sources, self._derive(plugin, inventory)
         return self._derived[plugin.name][1]
 
     def _derive(self, plugin: Plugin, inventory: Inventory) -> dict[str, DeviceList]:
-        """A plugin that fails here keeps its last lists, and spoils no other's."""
+        """A plugin that fails here is down, and only its holders' IDs are listed."""
         bus = self._bus
         before = {r: old for r, old in bus.device_lists.value.items() if old.plugin == plugin.name}
 
@@ -102,18 +118,34 @@ class ListPublisher:
 
         def is_its(allocation: Allocation) -> bool:
             known = (allocation.pod_uid, allocation.resource) in listed
-            return known or serves(allocation.resource) or owns(plugin, allocation)
+            return known or owns(plugin, allocation)
 
-        awaited = partial(self._grace.is_awaited, looked=not inventory.pending)
-        allocations = filter(is_its, bus.allocations.value)
-        cordons = bus.cordons.value.names
+        # A plugin's name never means another plugin's device. That has a qualified name.
+        cordons = bus.cordons.value.names - (bus.inventories.value.keys() - {plugin.name})
+        derive = partial(
+            derive_lists,
+            cordons=cordons,
+            awaited=partial(self._grace.is_awaited, looked=not inventory.pending),
+            never_came=self._grace.never_came,
+            leaving=bus.leaving.value,
+            unknown=self._unknown(),
+        )
+        allocations = list(filter(is_its, bus.allocations.value))
+        failure = self._registry.failures.pop(plugin.name, None)
         try:
-            return derive_lists(
-                plugin, inventory, allocations, cordons, serves=serves, awaited=awaited
-            )
-        except Exception:
-            log.exception("device lists not updated", plugin=plugin.name)
-            return before
+            allocations = [a for a in bus.allocations.value if is_its(a) or serves(a.resource)]
+            return derive(plugin, inventory, allocations, serves=serves)
+        except Exception as error:
+            why = self._registry.failures[plugin.name] = describe(error)
+            if why != failure:
+                log.exception("only held IDs are listed", plugin=plugin.name)
+        unseen = Inventory(pending=True, standby=inventory.standby)
+        return derive(StandIn(plugin.name), unseen, allocations, serves=lambda _resource: False)
+
+    def _unknown(self) -> str:
+        if not self._bus.allocations_known.value:
+            return "not offered until kubelet has told who holds what"
+        return "" if self._bus.cordons_known.value else "not offered until the cordons are read"
 
 
 def _log_changes(old: Mapping[str, DeviceList], new: Mapping[str, DeviceList]) -> None:

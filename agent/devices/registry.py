@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from agent.devices.model import Inventory
 from agent.devices.plugin import Plugin
+from agent.devices.stand_in import StandIn
 from agent.devices.topics import Bus
 
 # How long a plugin may hold up READY=1, and with that kubelet.
@@ -20,6 +22,8 @@ class PluginRegistry:
     def __init__(self) -> None:
         self._entries: dict[str, tuple[Plugin, bool]] = {}
         self._order: dict[str, None] = {}
+        self.failures: dict[str, str] = {}
+        """Why a plugin's device lists cannot be worked out, by its name."""
 
     def __getitem__(self, name: str) -> Plugin:
         return self._entries[name][0]
@@ -48,8 +52,16 @@ class PluginRunner:
         enabled: bool,
         registry: PluginRegistry,
         bus: Bus,
+        stand_in: StandIn | None = None,
+        standby: bool = False,
     ) -> None:
-        self._plugin = build(*arguments)
+        """With a `stand_in`, a plugin that cannot be built fails in `run` and not here.
+
+        A disabled plugin still lists its holders' IDs, unless it is on `standby`.
+        """
+        self._standby = standby
+        self._build = partial(build, *arguments)
+        self._plugin: Plugin = stand_in or self._build()
         self.published = asyncio.Event()
         """Set once this plugin answers, and no longer the one that it replaces."""
         self._enabled = enabled
@@ -58,8 +70,17 @@ class PluginRunner:
         registry.expect(self._plugin.name)
 
     async def run(self) -> None:
+        if isinstance(self._plugin, StandIn):
+            try:
+                self._plugin = self._build()
+            except Exception:
+                self._stand_in("could not be built")
+                self.published.set()
+                raise
         if not self._enabled:
-            self._publish(Inventory(notes=("switched off in the configuration",)))
+            self._publish(
+                Inventory(notes=("switched off in the configuration",), standby=self._standby)
+            )
             await asyncio.Event().wait()
         impatience = asyncio.create_task(self._stand_in_when_late())
         try:

@@ -40,20 +40,44 @@ class Bus:
         self.allocations: Topic[tuple[Allocation, ...]] = Topic(())
         """From `allocations`: what live pods hold, of any plugin's resources."""
 
+        self.allocations_known: Topic[bool] = Topic(True)
+        """From `allocations`. False until kubelet has told us who holds what."""
+
+        self.leaving: Topic[frozenset[str]] = Topic(frozenset())
+        """From `allocations`: the UIDs of holders that the API server is deleting, or has lost."""
+
+        self.pods_in_sync: Topic[bool] = Topic(False)
+        """From `allocations`: the API server is keeping us informed of this node's pods."""
+
         self.cordons: Topic[Cordons] = Topic(Cordons())
         """From the stored state that `cordon` and `uncordon` edit."""
 
+        self.cordons_known: Topic[bool] = Topic(True)
+        """From the stored state. False while it is being read."""
+
+        self.cordons_problem: Topic[str] = Topic("")
+        """From the stored state: what could not be read of it, and what that has cost."""
+
+        self.config_problem: Topic[str] = Topic("")
+        """From the app: why the configuration file is not the one in use, if it is not."""
+
         self.device_lists: Topic[Mapping[str, DeviceList]] = Topic({})
-        """Derived from the three above: what kubelet is told, by resource."""
+        """Derived from inventories, allocations and cordons: what kubelet is told, by resource."""
 
         self.former_holders: Topic[frozenset[Holder]] = Topic(frozenset())
         """From the stored state: the pods that our plugins served before this start."""
 
         self.kubelet: Topic[KubeletStart | None] = Topic(None)
-        """From the socket watcher. None while there is no socket."""
+        """From the socket watcher. None until a kubelet has made its socket."""
 
         self.readmitting: Topic[bool] = Topic(False)
         """From `allocations`: kubelet has started but not yet taken its pods back."""
+
+        self.readmitted: Topic[KubeletStart | None] = Topic(None)
+        """From `allocations`: the last kubelet that was seen to take all of our holders back."""
+
+        self.withdrawn: Topic[bool] = Topic(False)
+        """From `node_report`: the agent is about to stop, so kubelet must count no ID."""
 
         self.resends: Topic[int] = Topic(0)
         """From `allocations`: counts the requests to send the device lists again.

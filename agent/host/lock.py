@@ -8,11 +8,15 @@ from pathlib import Path
 
 from agent.errors import AgentError
 
+_SIGNATURE = "user.device-agent.owner"
+
 
 class NodeLock:
     """Locks directories themselves, so that there is no file to go stale or be cleaned away."""
 
     def __init__(self) -> None:
+        self.owner = b""
+        """Written on each directory that is held, where it outlasts this process and the boot."""
         self._directories: list[Path] = []
         self._held: dict[tuple[int, int], int] = {}  # descriptors, by device and inode
 
@@ -22,6 +26,8 @@ class NodeLock:
         for directory in directories:
             with contextlib.suppress(OSError):  # the component that uses it will say so
                 wanted.add(self._take(directory))
+                if self.owner and _owner_of(directory) != self.owner:
+                    os.setxattr(directory, _SIGNATURE, self.owner)
         for inode in self._held.keys() - wanted:
             os.close(self._held.pop(inode))
         self._directories = directories
@@ -29,6 +35,10 @@ class NodeLock:
     def renew(self) -> None:
         """Also hold those that have been made, or made anew, since."""
         self.hold(self._directories)
+
+    def was_anothers(self, directory: Path) -> bool:
+        """Say whether another agent held the directory last. Without extended attributes, no."""
+        return _owner_of(directory) not in (b"", self.owner)
 
     def _take(self, directory: Path) -> tuple[int, int]:
         status = directory.stat()
@@ -45,3 +55,10 @@ class NodeLock:
                 ) from None
             self._held[inode] = descriptor
         return inode
+
+
+def _owner_of(directory: Path) -> bytes:
+    try:
+        return os.getxattr(directory, _SIGNATURE)
+    except OSError:
+        return b""

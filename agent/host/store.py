@@ -47,6 +47,8 @@ class Store(Generic[T]):
     ) -> None:
         """`migrations[n]` leads from version n to n + 1. Without one, the data stays as it is."""
         self.path = path
+        self.problem = ""
+        """Why the last `load` could not use the file, if there was one."""
         self._kind = kind
         self._version = version
         self._migrations = migrations or {}
@@ -55,7 +57,7 @@ class Store(Generic[T]):
 
     async def load(self) -> T | None:
         """Return what is stored, or None if there is nothing that this release can read."""
-        self._keep_because = ""
+        self._keep_because = self.problem = ""
         try:
             return await self._executor.call(self._read, deadline=DEADLINE_SECONDS)
         except OSError as error:
@@ -86,6 +88,7 @@ class Store(Generic[T]):
             pass
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
             aside = self.path.with_name(f"{self.path.name}.damaged")
+            self.problem = f"it is damaged, and was renamed to {aside.name}"
             log.warning("damaged state file set aside", file=str(aside), error=str(error))
             with contextlib.suppress(OSError):
                 self.path.replace(aside)
@@ -102,7 +105,7 @@ class Store(Generic[T]):
         return data
 
     def _keep(self, because: str) -> None:
-        self._keep_because = because
+        self._keep_because = self.problem = because
         log.warning("state file left alone", file=str(self.path), reason=because)
 
 

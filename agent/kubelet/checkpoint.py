@@ -40,7 +40,7 @@ class _Entry(msgspec.Struct):
 
 
 class _Data(msgspec.Struct):
-    entries: list[_Entry] | None = msgspec.field(name="PodDeviceEntries", default=None)
+    entries: list[_Entry] | None = msgspec.field(name="PodDeviceEntries")  # null if there are none
 
 
 class _File(msgspec.Struct):

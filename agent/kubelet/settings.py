@@ -18,6 +18,9 @@ class KubeletSettings(Section, frozen=True):
     hardware_grace: Annotated[
         Duration, Meta(description="How long after boot held IDs wait for their hardware.")
     ] = Duration(300)
+    pace_start: Annotated[
+        bool, Meta(description="At boot, pause kubelet for seconds so that it admits no pod early.")
+    ] = True
     root_dir: Annotated[
         Path, Meta(description="Kubelet's --root-dir, which holds plugins_registry/.")
     ] = Path("/var/lib/kubelet")

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import socket as sockets
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any, cast
@@ -18,6 +19,7 @@ from grpclib.server import Server
 log = structlog.get_logger()
 
 KUBELET_SOCKET = "kubelet.sock"
+MAX_CONNECTIONS = 32  # on one of our sockets, which only root can reach; kubelet needs a few
 
 CALL_FAILURES = (OSError, GRPCError, ProtocolError, StreamTerminatedError)
 """All the ways in which a call to kubelet fails. A timeout is an OSError."""
@@ -44,6 +46,16 @@ def socket_id(path: Path) -> SocketId | None:
     except OSError:
         return None
     return status.st_ino, status.st_mtime_ns
+
+
+def is_abandoned(path: Path) -> bool:
+    """Say whether this is a socket on which nobody listens any more. It never blocks."""
+    with sockets.socket(sockets.AF_UNIX, sockets.SOCK_STREAM | sockets.SOCK_NONBLOCK) as probe:
+        try:
+            probe.connect(str(path))
+        except OSError as error:
+            return isinstance(error, ConnectionRefusedError)
+    return False
 
 
 def explain_failure(error: Exception) -> str:
@@ -91,8 +103,17 @@ class _BatchingTransport:
 
 
 class _Connection(H2Protocol):
+    peers: "WeakSet[H2Protocol]"
+
     def connection_made(self, transport: Any) -> None:
         super().connection_made(cast(asyncio.Transport, _BatchingTransport(transport)))
+        self.peers.add(self)
+        if len(self.peers) > MAX_CONNECTIONS:
+            transport.abort()
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.peers.discard(self)
+        super().connection_lost(exc)
 
 
 class _Methods(dict[str, Handler]):
@@ -117,14 +138,13 @@ class _ClosingServer(Server):
     def _protocol_factory(self) -> H2Protocol:
         plain = super()._protocol_factory()
         protocol = _Connection(plain.handler, plain.config, plain.h2_config)
-        self._connections.add(protocol)
+        protocol.peers = self._connections
         return protocol
 
     def close(self) -> None:
         super().close()
         for protocol in list(self._connections):
-            if hasattr(protocol, "processor"):  # absent until the connection is made
-                protocol.processor.close()
+            protocol.processor.close()
 
 
 @contextlib.asynccontextmanager

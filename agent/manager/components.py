@@ -1,10 +1,12 @@
 """Keeps the components in line with the configuration, restarting only those that changed."""
 
+import asyncio
 from collections.abc import Callable
 from typing import Any, ParamSpec, Protocol, TypeVar
 
 import structlog
 
+from agent.aio.topic import Wakeup
 from agent.manager.supervisor import Supervisor
 
 log = structlog.get_logger()
@@ -25,6 +27,8 @@ class Components:
     def __init__(self) -> None:
         self.supervisor = Supervisor()
         self.built: dict[str, Any] = {}
+        self.changed = Wakeup()
+        """Set when `keep` is due again, as when a component that could not be built now can."""
         self._recipes: dict[str, tuple[object, ...]] = {}
 
     async def keep(self, name: str, build: Callable[A, P], *args: A.args, **kwargs: A.kwargs) -> P:
@@ -43,7 +47,33 @@ class Components:
         kept: P = self.built[name]
         return kept
 
+    async def try_to_keep(
+        self, name: str, build: Callable[A, P], *args: A.args, **kwargs: A.kwargs
+    ) -> P | None:
+        """As `keep`, but a component that cannot be built is down, and is tried with back-off."""
+
+        async def try_again() -> None:
+            build(*args, **kwargs)
+            self.changed.set()
+            await asyncio.Event().wait()
+
+        try:
+            return await self.keep(name, build, *args, **kwargs)
+        except Exception:
+            await self.drop(name)
+            self.supervisor.start(name, try_again)
+            return None
+
     async def drop(self, name: str) -> None:
         await self.supervisor.stop(name)
         self.built.pop(name, None)
         self._recipes.pop(name, None)
+
+    async def before_stop(self) -> None:
+        """Await `before_stop()` of each component that has one, while all of them still run."""
+        for name, component in list(self.built.items()):
+            try:
+                if hasattr(component, "before_stop"):
+                    await component.before_stop()
+            except Exception:
+                log.exception("component failed while stopping", part=name)

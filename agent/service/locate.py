@@ -1,6 +1,7 @@
 """Finds the running agent, also when its configuration file has gone bad since it started."""
 
 import contextlib
+import os
 from pathlib import Path
 
 import yaml
@@ -19,7 +20,7 @@ def find_runtime_dir(config_file: Path) -> tuple[Path, str]:
     try:
         return load_config(config_file).runtime_dir, ""
     except ConfigError:
-        directory = _as_written(config_file) or Config().runtime_dir
+        directory = _last_runtime_dir(config_file)
         if _is_absent(config_file) or _is_absent(directory / SOCKET_NAME):
             raise
     return directory, (
@@ -28,11 +29,23 @@ def find_runtime_dir(config_file: Path) -> tuple[Path, str]:
     )
 
 
-def _as_written(config_file: Path) -> Path | None:
+def _last_runtime_dir(config_file: Path) -> Path:
+    if os.access(config_file, os.W_OK):  # nobody else may read the copy
+        import asyncio  # `status` is quick without these
+
+        from agent.service.last_good import LastGoodConfig
+
+        if last_good := asyncio.run(LastGoodConfig(config_file).load()):
+            return last_good.runtime_dir
+    return path_as_written(config_file, "runtimeDir") or Config().runtime_dir
+
+
+def path_as_written(config_file: Path, name: str) -> Path | None:
+    """The value of a key at the top of a file that has a mistake somewhere else."""
     with contextlib.suppress(ConfigError, OSError):
         root = read_document(config_file)
         for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
-            if key.value == "runtimeDir" and str(value.value).startswith("/"):
+            if key.value == name and str(value.value).startswith("/"):
                 return Path(value.value)
     return None
 

@@ -4,11 +4,10 @@ import asyncio
 import contextlib
 from collections import Counter
 
-from agent.catalog import PLUGINS
 from agent.config import Config
-from agent.devices.model import Allocation, mark
 from agent.errors import AgentError
 from agent.service import unit
+from agent.service.ownership import is_ours
 from agent.service.steps import Step
 from agent.service.systemctl import systemctl
 from agent.status.control import fetch_status
@@ -51,19 +50,11 @@ async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
     for allocation in allocations or ():
         # The checkpoint keeps pods that have ended, so kubelet's own list decides if there is one.
         pod = listing and listing.holders.get((allocation.resource, allocation.ids[0]))
-        ours = (allocation.pod_uid, allocation.resource) in recorded or _is_ours(allocation, config)
+        ours = (allocation.pod_uid, allocation.resource) in recorded or is_ours(allocation, config)
         if ours and (pod or not listing):
             name = "/".join(pod) if pod else f"pod {allocation.pod_uid}"
             held[f"{name} ({allocation.container})", allocation.resource] += len(allocation.ids)
     return held
-
-
-def _is_ours(allocation: Allocation, config: Config) -> bool:
-    return any(
-        config.settings_of(entry).names_resource(allocation.resource)
-        or mark(entry.name, allocation.resource) in allocation.answer.annotations
-        for entry in PLUGINS
-    )
 
 
 def _remove_unit() -> None:

@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import os
+import socket
 from pathlib import Path
 
 import msgspec
 from asyncinotify import Mask
 
+from agent.aio.listener import BACKLOG, Limits, Listener
 from agent.aio.topic import Wakeup
 from agent.devices.cordons import CordonBook
 from agent.errors import AgentError
@@ -15,6 +17,9 @@ from agent.host.peer import peer_of
 from agent.host.watch import watch_directory
 from agent.status.control import ANSWER_SECONDS, SOCKET_NAME, Reply, Request
 from agent.status.overview import Overview
+
+MAX_REQUEST_BYTES = 2**16
+LIMITS = Limits(connections=32, idle_seconds=ANSWER_SECONDS, request_bytes=2**20, total_bytes=2**22)
 
 
 class ControlServer:
@@ -31,18 +36,21 @@ class ControlServer:
             gone = Mask.DELETE | Mask.MOVED_FROM
             tasks.create_task(watch_directory(self._path.parent, lambda _: changed.set(), gone))
             while True:
-                server = await self._listen()
-                try:
-                    while self._path.exists():
-                        await changed.wait()
-                finally:
-                    server.close()
-                    self._path.unlink(missing_ok=True)
+                async with Listener(LIMITS).serving([self._listen()], self._protocol):
+                    try:
+                        while self._path.exists():
+                            await changed.wait()
+                    finally:
+                        self._path.unlink(missing_ok=True)
 
-    async def _listen(self) -> asyncio.Server:
+    def _protocol(self) -> asyncio.BaseProtocol:
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(MAX_REQUEST_BYTES), self._serve)
+
+    def _listen(self) -> socket.socket:
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            server = await asyncio.start_unix_server(self._serve, self._path)
+            self._path.unlink(missing_ok=True)
+            server = socket.create_server(str(self._path), family=socket.AF_UNIX, backlog=BACKLOG)
             self._path.chmod(0o600)
         except OSError as error:
             raise AgentError(
@@ -55,12 +63,15 @@ class ControlServer:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         uid = peer_of(writer.get_extra_info("socket")).uid
-        # A line that is too long is a ValueError, and a client that is too slow an OSError.
-        with contextlib.closing(writer), contextlib.suppress(OSError, ValueError):
-            async with asyncio.timeout(ANSWER_SECONDS):
+        with contextlib.closing(writer), contextlib.suppress(OSError):
+            try:
                 line = await reader.readline()
-                writer.write(msgspec.json.encode(await self._answer(uid, line)))
-                await writer.drain()
+            except ValueError:
+                reply = Reply(error=f"the request is longer than {MAX_REQUEST_BYTES} bytes")
+            else:
+                reply = await self._answer(uid, line)
+            writer.write(msgspec.json.encode(reply))
+            await writer.drain()
 
     async def _answer(self, uid: int, line: bytes) -> Reply:
         if uid not in (0, os.geteuid()):
@@ -74,7 +85,9 @@ class ControlServer:
                     return Reply(message=await self._cordons.cordon(request.device))
                 case "uncordon":
                     return Reply(message=await self._cordons.uncordon(request.device))
-        except msgspec.DecodeError as error:
+        except RecursionError:
+            return Reply(error="the request is nested too deeply; send one flat JSON object")
+        except (msgspec.DecodeError, UnicodeError) as error:
             return Reply(error=f"the agent does not know this request ({error}); upgrade it")
         except AgentError as error:
             return Reply(error=str(error))

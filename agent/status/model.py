@@ -83,6 +83,8 @@ class Status(_Shown, frozen=True):
     plugins: tuple[PluginStatus, ...]
     resources: tuple[ResourceStatus, ...]
     parts: tuple[ComponentStatus, ...]
+    started_on_last_good: bool = False
+    """`config_error` is not of a reload but of the start, which used the last good copy."""
 
 
 def describe_resource(device_list: DeviceList, *, registered: bool, problem: str) -> ResourceStatus:

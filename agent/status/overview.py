@@ -12,8 +12,11 @@ from prometheus_client.metrics_core import Metric
 from agent import __version__
 from agent.devices.registry import PluginRegistry
 from agent.devices.topics import Bus
+from agent.errors import describe
 from agent.manager.components import Components
 from agent.manager.report import Report
+from agent.manager.supervisor import ComponentState
+from agent.notice import Notice
 from agent.status.model import (
     HEALTH_WORDS,
     ComponentStatus,
@@ -22,6 +25,7 @@ from agent.status.model import (
     describe_resource,
 )
 from agent.telemetry.metrics import counter_family, gauge_family
+from agent.telemetry.stderr import STDERR
 
 Registration = Callable[[str], tuple[bool, str]]
 """For a resource: whether it is registered, and what keeps its list from kubelet."""
@@ -32,12 +36,14 @@ class Overview:
         self, components: Components, registry: PluginRegistry, bus: Bus, registration: Registration
     ) -> None:
         self.config_error = ""
+        self.started_on_last_good = False
         self.starting = True
         self._components = components
         self._registry = registry
         self._bus = bus
         self._registration = registration
         self._started = time.monotonic()
+        self._unreported: dict[str, Notice] = {}
 
     def waiting_for(self) -> list[str]:
         """Name all that keeps the agent from being ready."""
@@ -45,6 +51,11 @@ class Overview:
         for name in self._components.built:
             if report := self._report(name):
                 problems[name] = report.waiting_for
+        pending = {name for name, found in self._bus.inventories.value.items() if found.pending}
+        for name, state in self._states().items():
+            # These have nothing on offer. Any other component that is down spares the devices.
+            if not state.up and (name in pending or name in self._registry.failures):
+                problems[name] = f"down: {state.error}"
         if self.starting:
             problems["agent"] = "starting its controllers"
         return [f"{name}: {problem}" for name, problem in problems.items() if problem]
@@ -56,11 +67,10 @@ class Overview:
             + ("" if self._registration(name)[0] else " (not registered)")
             for name, device_list in self._bus.device_lists.value.items()
         ] or ["no devices"]
-        words += [
-            f"{name} is down" for name, s in self._components.supervisor.states.items() if not s.up
-        ]
+        words += [f"{name} is down" for name, s in self._states().items() if not s.up]
         if self.config_error:
-            words.append("the last reload was refused")
+            refused = "its configuration file" if self.started_on_last_good else "the last reload"
+            words.append(f"{refused} was refused")
         return ", ".join(words)
 
     def status(self) -> Status:
@@ -74,6 +84,7 @@ class Overview:
             pid=os.getpid(),
             uptime_seconds=int(time.monotonic() - self._started),
             config_error=self.config_error,
+            started_on_last_good=self.started_on_last_good,
             waiting_for=tuple(self.waiting_for()),
             cordons=tuple(sorted(cordons)),
             plugins=tuple(
@@ -85,7 +96,7 @@ class Overview:
             resources=tuple(resources),
             parts=tuple(
                 ComponentStatus(name, state.up, state.restarts, state.error, self._report(name))
-                for name, state in self._components.supervisor.states.items()
+                for name, state in self._states().items()
             ),
         )
 
@@ -93,11 +104,27 @@ class Overview:
         yield from self._device_metrics()
         yield from self._process_metrics()
 
+    def _states(self) -> dict[str, ComponentState]:
+        """A component is also down while it cannot report, or say what its holders occupy."""
+        states = dict(self._components.supervisor.states)
+        for name, state in states.items():
+            self._report(name)
+            unreported = self._unreported[name].text if name in self._unreported else ""
+            if state.up and (error := self._registry.failures.get(name) or unreported):
+                states[name] = ComponentState(False, state.restarts, error)
+        return states
+
     def _report(self, name: str) -> Report | None:
         component = self._components.built.get(name)
-        report: Report | None = (
-            component.report() if component and hasattr(component, "report") else None
-        )
+        try:
+            report: Report | None = (
+                component.report() if component and hasattr(component, "report") else None
+            )
+        except Exception as error:
+            notice = Notice("component cannot report", field="error", part=name)
+            self._unreported.setdefault(name, notice).set(describe(error), exc_info=error)
+            return None
+        self._unreported.pop(name, None)
         return report
 
     def _device_metrics(self) -> Iterator[Metric]:
@@ -143,7 +170,7 @@ class Overview:
         )
 
     def _process_metrics(self) -> Iterator[Metric]:
-        states = self._components.supervisor.states.items()
+        states = self._states().items()
         yield gauge_family(
             "component_up",
             "1 while a component of the agent runs, 0 while it waits to be started again.",
@@ -164,6 +191,12 @@ class Overview:
             "0 while the agent runs on an older configuration because the file is bad.",
             [],
             [([], not self.config_error)],
+        )
+        yield counter_family(
+            "log_entries_dropped_total",
+            "Log entries that were dropped because nobody was reading stderr.",
+            [],
+            [([], STDERR.dropped)],
         )
         yield gauge_family(
             "tasks", "Tasks on the event loop.", [], [([], len(asyncio.all_tasks()))]

@@ -45,7 +45,10 @@ def _heading(status: Status) -> Iterator[Line]:
     for awaited in status.waiting_for:
         yield [f"  {awaited}"]
     if status.config_error:
-        yield [("  The last reload was refused, so the configuration before it holds:", "red")]
+        refusal = "The last reload was refused, so the configuration before it holds"
+        if status.started_on_last_good:
+            refusal = "The file was refused at the start, so the last good configuration holds"
+        yield [(f"  {refusal}:", "red")]
         yield from ([f"    {line}"] for line in status.config_error.splitlines())
 
 

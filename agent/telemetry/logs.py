@@ -10,6 +10,7 @@ import structlog
 from structlog.typing import EventDict, Processor
 
 from agent.telemetry.settings import LogSettings
+from agent.telemetry.stderr import STDERR
 
 _LEVELS = {"debug": 7, "info": 6, "warning": 4, "error": 3, "critical": 2}  # syslog's numbers
 
@@ -71,8 +72,7 @@ class _Writer:
         prefix = f"<{_LEVELS.get(level, 3)}>" if self._journal else ""
 
         def write(text: str) -> None:
-            with contextlib.suppress(OSError):  # a full disk or a closed pipe must fail nothing
-                sys.stderr.write("".join(f"{prefix}{line}\n" for line in text.split("\n")))
+            STDERR.write("".join(f"{prefix}{line}\n" for line in text.split("\n")))
 
         return write
 

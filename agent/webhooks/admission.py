@@ -9,6 +9,8 @@ from agent.cluster.kinds import Json
 from agent.cluster.records import Record
 
 _NULL = msgspec.Raw(b"null")
+# Reviews run on the loop, and take time by the value. A pod of 100 containers has about 10,000.
+MAX_VALUES = 100_000
 
 
 class Resource(Record, frozen=True):
@@ -63,6 +65,16 @@ def decode_request(body: bytes) -> Request:
         return _decoder.decode(body).request
     except RecursionError:
         raise ValueError("JSON is nested too deeply") from None
+
+
+def refuse_if_too_large(body: bytes) -> AdmissionResponse | None:
+    """Count without parsing, and so also the brackets and commas inside strings."""
+    if sum(map(body.count, b"{[,")) <= MAX_VALUES:
+        return None
+    return AdmissionResponse(
+        refusal=f"device-agent reviews no object of more than {MAX_VALUES:,} values, counted by "
+        "its brackets and commas; make it smaller"
+    )
 
 
 def encode_response(request: Request, decision: AdmissionResponse) -> bytes:

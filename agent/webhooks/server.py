@@ -127,7 +127,7 @@ class WebhookServer:
             self._reviews.labels(path, "malformed").inc()
             return 400, f"not an AdmissionReview: {error}\n".encode()
         try:
-            decision = self._reviewers[path](request)
+            decision = admission.refuse_if_too_large(body) or self._reviewers[path](request)
             outcome = decision.outcome
         except Exception:
             log.exception(

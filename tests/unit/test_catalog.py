@@ -41,4 +41,4 @@ with tempfile.TemporaryDirectory(dir="/tmp") as root:
 """
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     loaded = {entry.name for entry in CONTROLLERS if entry.build.module in imported}
-    assert loaded == {"allocations", "pods", "node_annotations", "node_report"}
+    assert loaded == {"allocations", "pods", "pod_report", "node_annotations", "node_report"}

@@ -35,19 +35,33 @@ class Allocations:
         """Set when `read_pods` may have something new to decide."""
 
     async def run(self) -> None:
-        await self._ended.load()
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._recall_ended())
             tasks.create_task(self._checkpoint.run())
             tasks.create_task(self._listings.run())
 
+    async def _recall_ended(self) -> None:
+        """Until this file of ours is read, its pods count as holders, which is the safe side."""
+        await self._ended.load()
+        if self._tracker.checkpoint_was_read:
+            for uid in self._ended.uids:
+                self.pod_deleted(uid)
+
     def report(self) -> Report:
         pods = {allocation.pod_uid for allocation in self._bus.allocations.value}
-        sources = "kubelet and the API server" if self._tracker.pods_in_sync else "kubelet alone"
+        sources = "kubelet and the API server" if self._bus.pods_in_sync.value else "kubelet alone"
         problems = (self._tracker.checkpoint_problem, self._listings.problem, self._ended.problem)
+        warnings = tuple(problem.text for problem in problems if problem.text)
+        if not self._bus.allocations_known.value:
+            return Report(
+                summary="it is not known who holds devices, so none is offered",
+                waiting_for="kubelet's checkpoint",
+                warnings=warnings,
+            )
         return Report(
             summary=f"{len(pods)} {'pod holds' if len(pods) == 1 else 'pods hold'} devices, "
             f"going by {sources}",
-            warnings=tuple(problem.text for problem in problems if problem.text),
+            warnings=warnings,
         )
 
     def read_pods(self, pods: dict[str, KnownPod], listed_at: float | None) -> float | None:
@@ -61,6 +75,6 @@ class Allocations:
         self._tracker.publish()
 
     def set_pods_in_sync(self, in_sync: bool) -> None:
-        if in_sync != self._tracker.pods_in_sync:
-            self._tracker.pods_in_sync = in_sync
+        if in_sync != self._bus.pods_in_sync.value:
+            self._bus.pods_in_sync.publish(in_sync)
             self._tracker.listing_wanted.set()

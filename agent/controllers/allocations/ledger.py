@@ -24,6 +24,7 @@ _STATIC_UID = re.compile("[0-9a-f]{32}")  # a hash of the manifest, where others
 class KnownPod(Struct, frozen=True):
     name: PodName
     finished: bool
+    terminating: bool = False
 
 
 @dataclass
@@ -41,6 +42,8 @@ class _Holder:
     """One of its IDs has gone to another pod."""
     unlisted: bool = False
     """The last PodResources listing that could have shown its IDs did not."""
+    leaving: bool = False
+    """The API server is deleting its pod, or no longer has it. Its containers may still run."""
 
     @property
     def ended(self) -> bool:
@@ -50,10 +53,14 @@ class _Holder:
     def keys(self) -> set[tuple[str, str]]:
         return {(entry.resource, i) for entry in self.entries for i in entry.ids}
 
+    def is_in(self, listing: PodListing) -> bool:
+        return self.name in listing.pods or bool(listing.holders.keys() & self.keys)
+
 
 class Ledger:
     def __init__(self) -> None:
         self._holders: dict[str, _Holder] = {}
+        self.was_filled = False
 
     def allocations(self) -> tuple[Allocation, ...]:
         return tuple(
@@ -69,6 +76,10 @@ class Ledger:
         """The UIDs that the checkpoint still names although they hold nothing."""
         return {uid for uid, holder in self._holders.items() if holder.ended}
 
+    def leaving(self) -> frozenset[str]:
+        live = (uid for uid, holder in self._live().items() if holder.leaving)
+        return frozenset(uid for uid in live if not _STATIC_UID.fullmatch(uid))
+
     def gone_for_good(self) -> frozenset[str]:
         """Those of the ended UIDs that can never return, as a static pod's may."""
         gone = (uid for uid, holder in self._holders.items() if holder.gone)
@@ -82,13 +93,18 @@ class Ledger:
         awaited = [h for uid, h in self._live().items() if not _STATIC_UID.fullmatch(uid)]
         if not awaited or listing is None:
             return not awaited
-        return any(h.name in listing.pods or listing.holders.keys() & h.keys for h in awaited)
+        return any(holder.is_in(listing) for holder in awaited)
+
+    def are_all_readmitted(self, listing: PodListing) -> bool:
+        leaving = self.leaving()
+        return all(uid in leaving or holder.is_in(listing) for uid, holder in self._live().items())
 
     def unlisted(self) -> set[str]:
         """The UIDs that count as live although PodResources does not show their IDs."""
         return {uid for uid, holder in self._live().items() if holder.unlisted}
 
     def read_checkpoint(self, entries: Iterable[Allocation], now: float) -> None:
+        self.was_filled = True
         by_pod: dict[str, list[Allocation]] = {}
         for entry in entries:
             by_pod.setdefault(entry.pod_uid, []).append(entry)
@@ -124,10 +140,12 @@ class Ledger:
         """
         unsettled = []
         for uid, holder in self._holders.items():
+            missed = listed_at is not None and listed_at > holder.seen_at
+            holder.leaving = pods[uid].terminating if uid in pods else missed
             if uid in pods:
                 holder.name, holder.gone = pods[uid].name, pods[uid].finished
                 holder.name_is_sure = True
-            elif holder.unlisted and listed_at is not None and listed_at > holder.seen_at:
+            elif holder.unlisted and missed:
                 holder.gone = True
             elif holder.unlisted and not holder.ended:
                 unsettled.append(holder.seen_at)

@@ -12,7 +12,7 @@ from agent.kubelet.pod_resources import PodListing, PodResources, PodResourcesEr
 from agent.notice import Notice
 
 # PodResources cannot be watched. While the API server reports the pods, it is only a cross-check.
-READMISSION_POLL_SECONDS, POLL_SECONDS, CROSS_CHECK_SECONDS = 1, 3, 60
+READMISSION_POLL_SECONDS, POLL_SECONDS, CROSS_CHECK_SECONDS = 0.25, 3, 60
 # How long we press kubelet to drop an ended pod. An old one keeps the pod that it admitted last.
 FLUSH_SECONDS = 15
 # A pod's containers are admitted one by one, and each rewrites the checkpoint.
@@ -37,7 +37,7 @@ class ListingFollower:
             self._readmission.judge(kubelet, listing)
             # Listing makes kubelet forget ended pods, but only in memory. Without the API server
             # a fresh checkpoint is the only evidence of their end.
-            stale = ledger.ended() | (set() if tracker.pods_in_sync else ledger.unlisted())
+            stale = ledger.ended() | (set() if self._bus.pods_in_sync.value else ledger.unlisted())
             news = (stale, listing and listing.pods, time.monotonic() // CROSS_CHECK_SECONDS)
             if stale and news != last_news:
                 tracker.ask_for_resend()
@@ -72,5 +72,9 @@ class ListingFollower:
         if self._bus.readmitting.value:
             return READMISSION_POLL_SECONDS
         tracker = self._tracker
+        if not tracker.ledger.was_filled:
+            return READMISSION_POLL_SECONDS
         flushing = tracker.ledger.ended() and time.monotonic() < tracker.changed_at + FLUSH_SECONDS
-        return CROSS_CHECK_SECONDS if tracker.pods_in_sync and not flushing else POLL_SECONDS
+        return (
+            CROSS_CHECK_SECONDS if self._bus.pods_in_sync.value and not flushing else POLL_SECONDS
+        )

@@ -40,4 +40,5 @@ class PodSource:
 
 
 def _known(pod: Pod) -> KnownPod:
-    return KnownPod((pod.metadata.namespace, pod.metadata.name), finished=pod.ended)
+    about = pod.metadata
+    return KnownPod((about.namespace, about.name), pod.ended, bool(about.deletion_timestamp))

@@ -19,17 +19,20 @@ class Tracker:
         """When the published allocations last changed."""
         self.checkpoint_was_read = False
         self.checkpoint_problem = Notice(OUT_OF_DATE)
-        self.pods_in_sync = False
-        """Whether the API server is keeping us informed of this node's pods."""
         self.pods_wanted = Wakeup()
         """Set when the API server's pods may settle something new."""
         self.listing_wanted = subscribe(bus.kubelet)
         """Set when a PodResources listing may settle something new."""
         self._bus = bus
+        bus.allocations_known.publish(False)
 
     def publish(self) -> None:
+        if not self.ledger.was_filled:
+            return
         before = self._bus.allocations.value
         self._bus.allocations.publish(self.ledger.allocations())
+        self._bus.allocations_known.publish(True)
+        self._bus.leaving.publish(self.ledger.leaving())
         if self._bus.allocations.value is not before:
             self.changed_at = time.monotonic()
             self.listing_wanted.set()

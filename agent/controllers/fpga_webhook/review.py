@@ -5,9 +5,11 @@ import msgspec
 from agent.cluster.kinds import Json
 from agent.controllers.fpga_webhook.mappings import Mappings
 from agent.controllers.fpga_webhook.patcher import patch_pod
-from agent.controllers.fpga_webhook.pod import Pod
+from agent.controllers.fpga_webhook.pod import Pod, Spec
 from agent.controllers.fpga_webhook.requests import RefusalError
 from agent.webhooks.admission import Request, Resource
+
+MAX_CONTAINERS = 1000  # a review runs on the loop, where kubelet's calls wait for it
 
 _PODS = Resource(group="", version="v1", resource="pods")
 _decode_pod = msgspec.json.Decoder(Pod).decode
@@ -24,6 +26,9 @@ def review(request: Request, mappings: Mappings, *, waiting_for: str = "") -> li
         pod = _decode_pod(request.object)
     except (ValueError, RecursionError) as error:
         raise RefusalError("bad_object", f"the object is not a pod: {error}") from None
+    spec = pod.spec or Spec()
+    if len(spec.containers or ()) + len(spec.init_containers or ()) > MAX_CONTAINERS:
+        raise RefusalError("bad_object", f"it has over {MAX_CONTAINERS} containers; split the pod")
     if waiting_for and any(pod.fpga_containers()):
         raise RefusalError(
             "not_ready", f"the FPGA webhook is not ready, retry; it waits for {waiting_for}"

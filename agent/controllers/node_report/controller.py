@@ -14,11 +14,13 @@ from agent.aio.topic import Wakeup, subscribe
 from agent.cluster.client import Patch
 from agent.cluster.errors import ConflictError, NotFoundError
 from agent.cluster.kinds import NODES, Json
-from agent.cluster.records import Node, timestamp
+from agent.cluster.records import Node, Pod, timestamp
 from agent.cluster.runtime.informer import Informer
 from agent.cluster.runtime.queue import WorkQueue
 from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_report import plan
+from agent.controllers.node_report.handover import Handover
+from agent.controllers.node_report.selectors import dependants
 from agent.controllers.node_report.settings import NodeReportSettings
 from agent.devices.topics import Bus
 from agent.manager.report import Report
@@ -40,18 +42,42 @@ class NodeReport:
         self._announced: set[str] | None = None
         self._plugin_by_resource: dict[str, str] = {}
         self._plugin_by_label: dict[str, str] = {}
+        self._informers: tuple[Informer[Node], Informer[Pod]] | None = None
+        self._waiting_labels: dict[str, str] = {}
+        """The labels that are out of date, each with what it waits for."""
+        self._problems: dict[str, str] = {}
+        self._closed = False
 
     async def run(self) -> None:
         queue = self._queue = WorkQueue("node_report", self._metrics)
-        changed = subscribe(self._bus.device_lists, self._bus.inventories)
-        async with self._cluster.own_node() as nodes, asyncio.TaskGroup() as group:
+        bus, cluster = self._bus, self._cluster
+        changed = subscribe(
+            bus.device_lists, bus.inventories, bus.config_problem, bus.cordons_problem
+        )
+        async with (
+            cluster.own_node() as nodes,
+            cluster.own_pods() as pods,
+            asyncio.TaskGroup() as group,
+        ):
+            self._informers = nodes, pods
             group.create_task(queue.run(self._reconcile, workers=1))
             group.create_task(self._follow(nodes, changed))
+            group.create_task(self._follow_pods(pods, changed))
             while await changed.wait():
                 self._note_what_is_ours()
                 if node := self._node:
                     self._announce(node)
+                    self._announce_problems(node)
                     queue.add(node.metadata.name)
+
+    async def before_stop(self) -> None:
+        if self._informers:
+            await Handover(*self._informers, self._bus).run(self._close_node)
+
+    def _close_node(self) -> None:
+        self._closed = True
+        if self._queue and self._node:
+            self._queue.add(self._node.metadata.name)
 
     def report(self) -> Report:
         if self._node is None:
@@ -60,12 +86,31 @@ class NodeReport:
         return Report(
             summary=f"reporting device health on Node {self._node.metadata.name}",
             warnings=tuple(f"the Node is out of date: {error}" for error in errors),
+            lines=tuple(
+                f"label {key} stays as it is for {whom}"
+                for key, whom in self._waiting_labels.items()
+            ),
         )
 
     async def _follow(self, nodes: Informer[Node], changed: Wakeup) -> None:
         async for _ in nodes.changes():
             self._node = next(iter(nodes.records.values()), None)
             changed.set()
+
+    async def _follow_pods(self, pods: Informer[Pod], changed: Wakeup) -> None:
+        async for _ in pods.changes():
+            if self._waiting_labels:
+                changed.set()
+
+    def _announce_problems(self, node: Node) -> None:
+        problems = {
+            "ConfigurationRefused": self._bus.config_problem.value,
+            "CordonsUnreadable": self._bus.cordons_problem.value,
+        }
+        for reason, message in problems.items():
+            if message and message != self._problems.get(reason):
+                self._cluster.recorder.record(NODES, node.metadata, "Warning", reason, message)
+        self._problems = problems
 
     def _note_what_is_ours(self) -> None:
         for resource, device_list in self._bus.device_lists.value.items():
@@ -128,10 +173,15 @@ class NodeReport:
             if plugin not in unsettled
         }
         healthy |= {resource: device_list.healthy for resource, device_list in device_lists.items()}
-        status = plan.allocatable_changes(node, healthy)
+        status = plan.allocatable_changes(
+            node, dict.fromkeys(healthy, 0) if self._closed else healthy
+        )
 
         unhealthy = plan.unhealthy_devices(device_lists)
-        if unhealthy or not any(found.pending for found in inventories.values()):
+        serves_nothing = inventories and all(found.standby for found in inventories.values())
+        if unhealthy or not (
+            serves_nothing or any(found.pending for found in inventories.values())
+        ):
             status |= plan.condition_changes(node, unhealthy, timestamp(time.time()))
 
         labels = {
@@ -140,8 +190,7 @@ class NodeReport:
             if not found.standby
             for key, value in found.labels.items()
         }
-        # A starting kubelet fails the pods whose selector no longer matches. So a label goes only
-        # when we saw its plugin drop it, and not while that plugin's devices are held.
+        # A label goes only when we saw its plugin drop it, and not while its devices are held.
         held = {
             device_list.plugin
             for device_list in device_lists.values()
@@ -150,10 +199,22 @@ class NodeReport:
         given_up = [
             k for k, plugin in self._plugin_by_label.items() if plugin not in unsettled | held
         ]
-        metadata = plan.label_changes(node, labels, given_up)
+        waiting = self._waiting_labels = self._must_wait(node, labels, given_up)
+        metadata = plan.label_changes(
+            node,
+            {key: value for key, value in labels.items() if key not in waiting},
+            [key for key in given_up if key not in waiting],
+        )
 
         if not (status or metadata):
             return {}
         # Without the version, a stale Node could make us raise what kubelet has just lowered.
         metadata["resourceVersion"] = node.metadata.resource_version
         return {"metadata": metadata, "status": status}
+
+    def _must_wait(self, node: Node, labels: dict[str, str], given_up: list[str]) -> dict[str, str]:
+        changes = plan.label_changes(node, labels, given_up).get("labels", {})
+        if not (self._informers and self._informers[1].synced):
+            return dict.fromkeys(changes.keys() & node.metadata.labels, "the list of pods")
+        pods = dependants(self._informers[1].records.values(), node.metadata.labels, changes)
+        return {key: f"pod {pod}, which selects it" for key, pod in pods.items()}

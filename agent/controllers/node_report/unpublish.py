@@ -1,22 +1,32 @@
 """Takes back what `node_report` has put on a Node. Allocatable is kubelet's to put right."""
 
+import contextlib
+
 import msgspec
 
 from agent.cluster.client import Client, Patch
 from agent.cluster.errors import NotFoundError
-from agent.cluster.kinds import NODES, Json
-from agent.cluster.records import Node
+from agent.cluster.kinds import NODES, PODS, Json, field_equals
+from agent.cluster.records import Node, Pod
 from agent.controllers.node_report.plan import CONDITION, label_changes, own_labels
+from agent.controllers.node_report.selectors import dependants
 from agent.controllers.node_report.settings import NodeReportSettings
 
 
-async def unpublish(client: Client, node_name: str) -> list[str]:
-    """Remove our labels and our condition, and say what there was. Raises `ApiError`."""
+async def unpublish(client: Client, node_name: str, *, force: bool = False) -> list[str]:
+    """Remove our labels and our condition, and say what there was. Raises `ApiError`.
+
+    Without `force`, a label that a pod on the Node depends on stays.
+    """
     try:
         node = msgspec.convert(await client.get(NODES, node_name), Node)
     except NotFoundError:
         return []
     labels = own_labels(node)
+    if labels and not force:
+        labels -= dependants(
+            await _pods(client, node_name), node.metadata.labels, dict.fromkeys(labels)
+        ).keys()
     removed = [f"label {key}" for key in sorted(labels)]
     patch: Json = {"metadata": {"uid": node.metadata.uid, **label_changes(node, {}, labels)}}
     if any(condition.type == CONDITION for condition in node.status.conditions):
@@ -27,8 +37,22 @@ async def unpublish(client: Client, node_name: str) -> list[str]:
     return removed
 
 
+async def _pods(client: Client, node_name: str) -> list[Pod]:
+    pages = client.pages(PODS, query={"fieldSelector": field_equals("spec.nodeName", node_name)})
+    return [
+        msgspec.json.decode(item, type=Pod) async for page in pages for item in page.items or ()
+    ]
+
+
 async def clean_up(
     client: Client, _settings: NodeReportSettings, node_name: str, *, force: bool
 ) -> list[str]:
-    removed = await unpublish(client, node_name)
-    return [f"Node {node_name}: removed {', '.join(removed)}"] if removed else []
+    removed = await unpublish(client, node_name, force=force)
+    lines = [f"Node {node_name}: removed {', '.join(removed)}"] if removed else []
+    with contextlib.suppress(NotFoundError):
+        if kept := own_labels(msgspec.convert(await client.get(NODES, node_name), Node)):
+            lines.append(
+                f"Node {node_name}: kept {', '.join(sorted(kept))}, which pods select; "
+                "`unpublish --force` removes them, and kubelet fails those pods at its next start"
+            )
+    return lines

@@ -6,8 +6,8 @@ attempt, which ends when any of them does, and is then made anew.
 
 import asyncio
 import contextlib
+import random
 import time
-import zlib
 from pathlib import Path
 from typing import NoReturn
 
@@ -56,9 +56,8 @@ class Endpoint:
         metrics: Metrics,
     ) -> None:
         self.service = service
-        # A socket's path may have 107 bytes, too few for some resource names.
-        digest = zlib.crc32(service.resource.encode())
-        self.socket = directory / f"{service.plugin_name}-{digest:08x}.sock"
+        self._directory = directory
+        self._name_socket()
         self.registered = False
         self.problem = "not registered yet"
         self.tried = asyncio.Event()
@@ -71,9 +70,6 @@ class Endpoint:
         self._bus = bus
         self._log = log.bind(resource=service.resource)
         self._unregistered = Notice("not registered with kubelet", resource=service.resource)
-        self._request = bytes(
-            v1beta1.RegisterRequest("v1beta1", self.socket.name, service.resource, service.options)
-        )
         attempts = metrics.counter(
             "registrations_total", "Attempts to register with kubelet.", ["plugin", "result"]
         )
@@ -86,7 +82,8 @@ class Endpoint:
         while True:
             kubelet = self._bus.kubelet.value
             if kubelet is None:
-                self._down(f"{self._kubelet_socket} does not exist")
+                absence = "has no listener" if self._kubelet_socket.exists() else "does not exist"
+                self._down(f"{self._kubelet_socket} {absence}")
                 await self.recheck.wait()
                 backoff.reset()
                 continue
@@ -95,10 +92,19 @@ class Endpoint:
             except* (_AttemptOverError, *CALL_FAILURES) as failures:
                 pause = max(backoff.next(), PARTING_SECONDS if self.registered else 0)
                 self._down(explain_failure(failures.exceptions[0]))
+            self._name_socket()
             if (task := asyncio.current_task()) and task.cancelling():
                 raise asyncio.CancelledError  # a TaskGroup drops it when it meets a failure
             if await self._replaced_within(kubelet, pause):
                 backoff.reset()
+
+    def _name_socket(self) -> None:
+        """Get the next attempt ready. A newer kubelet may refuse for good a path that it knows."""
+        service = self.service
+        self.socket = self._directory / f"{service.plugin_name}-{random.getrandbits(32):08x}.sock"
+        self._request = bytes(
+            v1beta1.RegisterRequest("v1beta1", self.socket.name, service.resource, service.options)
+        )
 
     async def _attempt(self, kubelet: KubeletStart) -> None:
         self.service.streams.publish(Streams())

@@ -11,9 +11,10 @@ import structlog
 from grpclib.const import Cardinality, Handler, Status
 from grpclib.exceptions import GRPCError
 from grpclib.server import Stream
+from msgspec.structs import replace
 
 from agent.aio.topic import Topic, subscribe
-from agent.devices.lists import DeviceList
+from agent.devices.lists import DeviceList, Health
 from agent.devices.plugin import Placer, Plugin, Sized
 from agent.devices.registry import PluginRegistry
 from agent.devices.topics import Bus
@@ -152,7 +153,9 @@ class DevicePluginService:
 
     async def _list_and_watch(self, call: Call) -> None:
         bus = self._bus
-        changed = subscribe(bus.device_lists, bus.readmitting, bus.resends)
+        changed = subscribe(
+            bus.device_lists, bus.readmitting, bus.readmitted, bus.withdrawn, bus.resends
+        )
         sent, young_for = None, 0.0
         self.streams.publish(Streams(True, self.streams.value.current | {call}))
         try:
@@ -171,6 +174,8 @@ class DevicePluginService:
 
     def _readmission_left(self) -> float:
         kubelet = self._bus.kubelet.value
+        if kubelet and kubelet == self._bus.readmitted.value:
+            return 0
         age = time.monotonic() - kubelet.at if kubelet else 0
         return max(READMISSION_SECONDS - age, 0)
 
@@ -178,6 +183,9 @@ class DevicePluginService:
         device_list = self._bus.device_lists.value.get(self.resource)
         if device_list is None or device_list.plugin != self.plugin_name:
             return []  # the resource has gone: this takes its capacity off the Node at once
+        if self._bus.withdrawn.value:
+            runs = tuple(replace(run, health=Health.UNHEALTHY) for run in device_list.runs)
+            device_list = replace(device_list, runs=runs)
         pieces = self._listing.encode(device_list, readmitting=readmitting)
         problem = self._too_large(device_list) if self._listing.refused_bytes else ""
         self._unsent.set(problem, level="error")

@@ -1,0 +1,122 @@
+"""Times the start of a booting kubelet, so that our lists reach it before it admits its pods.
+
+Kubelet admits pods in its sync loop, which sleeps for 0.1 s, 0.2 s and so on up to 5 s until the
+device manager has started. Plugins get whatever is left of the current sleep, which can be nothing.
+
+The device manager reads the checkpoint just before it makes its socket. A lease on that file makes
+the kernel pause this one read until we let go. We do so just after one of the longer sleeps has
+begun. The file is never changed, and the lease ends with our process.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import structlog
+
+from agent.aio.topic import Wakeup, subscribe
+from agent.devices.topics import Bus
+from agent.kubelet.checkpoint import FILE_NAME
+from agent.kubelet.sockets import socket_id
+
+log = structlog.get_logger()
+
+# Kubelet's own figures, from `syncLoop`.
+FIRST_SLEEP_SECONDS, LONGEST_SLEEP_SECONDS = 0.1, 5.0
+# The sync loop starts after the PodResources socket is made, and at about the latest when the
+# checkpoint is opened. On a very slow machine it is well before that.
+START_SLACK_SECONDS, LATEST_START_SECONDS = 0.1, 2.0
+# The time that we ask for, which grows with the time that kubelet took to come this far.
+LEAST_MARGIN_SECONDS, MOST_MARGIN_SECONDS = 0.6, 2.5
+PREPARATION_SECONDS = 5
+POLL_SECONDS = 0.1
+_SIGNAL = signal.SIGURG  # unlike SIGIO, it does no harm while nobody handles it
+
+
+def release_time(opened: float, now: float) -> float:
+    """When to let kubelet go on. All times count from the making of its PodResources socket."""
+    doubt = min(opened + START_SLACK_SECONDS, LATEST_START_SECONDS)
+    margin = min(max(2 * opened, LEAST_MARGIN_SECONDS), MOST_MARGIN_SECONDS)
+    woken, sleep = 0.0, FIRST_SLEEP_SECONDS
+    while (release := max(woken + doubt, now)) + margin > woken + sleep:
+        woken, sleep = woken + sleep, min(2 * sleep, LONGEST_SLEEP_SECONDS)
+    return release
+
+
+class Pacer:
+    """`is_prepared` says whether the agent has all that it would like to have by then."""
+
+    def __init__(
+        self, directory: Path, pod_resources_socket: Path, is_prepared: Callable[[], bool], bus: Bus
+    ) -> None:
+        self.tried = asyncio.Event()
+        """Set once kubelet may be started."""
+        self.is_holding = False
+        self._checkpoint = directory / FILE_NAME
+        self._socket, self._is_prepared, self._bus = pod_resources_socket, is_prepared, bus
+        self._former_socket = socket_id(pod_resources_socket)
+
+    async def run(self) -> None:
+        loop, changed = asyncio.get_running_loop(), subscribe(self._bus.kubelet)
+        loop.add_signal_handler(_SIGNAL, changed.set)
+        try:
+            # Only the first start is paced. A later one would show a working Node as not ready.
+            while self._bus.kubelet.value is None and self._has_holders():
+                if await self._pace(changed):
+                    break
+                await asyncio.sleep(POLL_SECONDS)
+        except OSError as error:  # a file system without leases, say
+            log.warning("cannot pace kubelet's start", reason=str(error))
+        finally:
+            loop.remove_signal_handler(_SIGNAL)
+            self.tried.set()
+        await asyncio.Event().wait()
+
+    def _has_holders(self) -> bool:
+        device_lists = self._bus.device_lists.value
+        return any(each.resource in device_lists for each in self._bus.allocations.value)
+
+    async def _pace(self, changed: Wakeup) -> bool:
+        """Hold the lease until somebody opens the file, and say whether that was kubelet."""
+        with contextlib.suppress(BlockingIOError), self._lease() as is_wanted:
+            self.tried.set()
+            while not is_wanted():
+                await changed.wait()
+                if self._bus.kubelet.value:
+                    return True
+            made = socket_id(self._socket)
+            if made and made != self._former_socket:
+                # The bounds only matter if the clock has been set meanwhile.
+                await self._delay(opened=min(max(time.time() - made[1] / 1e9, 0), 600))
+                return True
+        return False
+
+    async def _delay(self, opened: float) -> None:
+        began = time.monotonic()
+        busy = True
+        while (busy or not self._is_prepared()) and time.monotonic() < began + PREPARATION_SECONDS:
+            worked = time.process_time()
+            await asyncio.sleep(POLL_SECONDS)
+            busy = time.process_time() - worked > POLL_SECONDS / 10  # with imports, mostly
+        now = opened + time.monotonic() - began
+        release = release_time(opened, now)
+        log.info("pacing kubelet's start", pause_seconds=round(release - opened, 2))
+        await asyncio.sleep(release - now)
+
+    @contextlib.contextmanager
+    def _lease(self) -> Iterator[Callable[[], bool]]:
+        """Raises BlockingIOError while somebody has the file open."""
+        descriptor = os.open(self._checkpoint, os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, _SIGNAL)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+            self.is_holding = True
+            yield lambda: fcntl.fcntl(descriptor, fcntl.F_GETLEASE) != fcntl.F_WRLCK
+        finally:
+            self.is_holding = False
+            os.close(descriptor)
