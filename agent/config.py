@@ -88,8 +88,9 @@ class Config(Section, frozen=True):
 
     def settings_of(self, entry: PluginEntry | ControllerEntry) -> Any:
         """The entry's section, or None if it has no settings."""
-        sections = self.plugins if isinstance(entry, PluginEntry) else self.controllers
-        return getattr(sections, entry.name, None)
+        if plugin := entry.name if isinstance(entry, PluginEntry) else entry.of_plugin:
+            return getattr(self.plugins, plugin)
+        return getattr(self.controllers, entry.name, None)
 
     def enabled_plugins(self) -> list[PluginEntry]:
         return [entry for entry in PLUGINS if self.settings_of(entry).enabled]
@@ -99,7 +100,7 @@ class Config(Section, frozen=True):
         chosen = [
             entry
             for entry in CONTROLLERS
-            if not entry.on_demand and (not entry.settings or self.settings_of(entry).enabled)
+            if not entry.on_demand and entry.runs_if(self.settings_of(entry))
         ]
         used = {name for entry in chosen for name in entry.uses}
         return [entry for entry in CONTROLLERS if entry.on_demand and entry.name in used] + chosen

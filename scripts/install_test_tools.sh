@@ -10,6 +10,7 @@ TOOLS=$(cd "$(dirname "$0")/.." && pwd)/.tools
 DEFAULT_KUBE_VERSION=1.34
 KUBE_PROGRAMS=(kubelet kubectl kube-apiserver kube-scheduler kube-controller-manager)
 SYSTEM_PACKAGES=(gcc libc6-dev git iproute2 libseccomp2 lvm2 mount openssl systemd util-linux)
+SYSTEM_PACKAGES+=(e2fsprogs xfsprogs)
 APT=(apt-get -qq -o DPkg::Lock::Timeout=300 -o APT::Sandbox::User=root)
 
 update_lists_once() {

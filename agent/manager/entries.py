@@ -61,6 +61,10 @@ class ControllerEntry(Struct, frozen=True, kw_only=True):
     """Its name in `status`. In camel case, this is its key under `controllers`."""
     settings: type[Section] | None = None
     """With `enabled`, unless it runs `on_demand`. A controller without settings always runs."""
+    of_plugin: str = ""
+    """In place of a section of its own, it has this plugin's as its settings."""
+    runs_if: Callable[[Any], bool] = lambda settings: settings is None or settings.enabled
+    """Whether these settings switch it on."""
     build: Lazy
     """The component, built from what `uses` names."""
     uses: tuple[str, ...]

@@ -162,6 +162,7 @@ class Agent:
             "kubelet": {
                 "devicePluginDir": self.directory / "plugins",
                 "podResourcesSocket": self.directory / "pod-resources.sock",
+                "rootDir": self.directory,
             },
         }
 

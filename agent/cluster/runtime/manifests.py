@@ -49,10 +49,13 @@ class Requirements(msgspec.Struct, frozen=True):
     rules: tuple[Rule, ...] = ()
     crds: tuple[Json, ...] = ()
     webhooks: tuple[Webhook, ...] = ()
+    objects: tuple[Json, ...] = ()
+    """Any others, to be applied as they stand."""
 
     def __add__(self, other: "Requirements") -> "Requirements":
         rules = tuple(dict.fromkeys(self.rules + other.rules))
-        return Requirements(rules, self.crds + other.crds, self.webhooks + other.webhooks)
+        objects = self.objects + tuple(each for each in other.objects if each not in self.objects)
+        return Requirements(rules, self.crds + other.crds, self.webhooks + other.webhooks, objects)
 
 
 WATCH = ("list", "watch")
@@ -93,7 +96,7 @@ def crd(
     if short_names:
         names["shortNames"] = list(short_names)
     return {
-        **_header("apiextensions.k8s.io/v1", "CustomResourceDefinition", kind.resource),
+        **header("apiextensions.k8s.io/v1", "CustomResourceDefinition", kind.resource),
         "spec": {
             "group": kind.group,
             "names": names,
@@ -104,27 +107,27 @@ def crd(
 
 
 def render(requirements: Requirements) -> list[Json]:
-    """The CRDs, the identity and its RBAC, in an order in which they can be applied."""
-    objects = [*requirements.crds, _header("v1", "ServiceAccount", NAME, ACCOUNT_NAMESPACE)]
+    """All but the webhooks, in an order in which they can be applied."""
+    objects = [*requirements.crds, header("v1", "ServiceAccount", NAME, ACCOUNT_NAMESPACE)]
     for namespace in sorted({rule.namespace for rule in requirements.rules}):
         objects += _role(
             namespace, [rule for rule in requirements.rules if rule.namespace == namespace]
         )
-    return objects
+    return [*objects, *requirements.objects]
 
 
 def render_webhooks(webhooks: Sequence[Webhook], url: str, authority: bytes) -> list[Json]:
     """Configurations that send reviews to `url`, whose certificate `authority` has signed."""
     return [
         {
-            **_header("admissionregistration.k8s.io/v1", f"{type_}WebhookConfiguration", NAME),
+            **header("admissionregistration.k8s.io/v1", f"{type_}WebhookConfiguration", NAME),
             "webhooks": [_webhook(hook, url, authority) for hook in webhooks if hook.type == type_],
         }
         for type_ in sorted({hook.type for hook in webhooks})
     ]
 
 
-def _header(api_version: str, kind: str, name: str, namespace: str = "") -> Json:
+def header(api_version: str, kind: str, name: str, namespace: str = "") -> Json:
     metadata: Json = {"name": name, "labels": {"app.kubernetes.io/name": NAME}}
     if namespace:
         metadata["namespace"] = namespace
@@ -133,9 +136,9 @@ def _header(api_version: str, kind: str, name: str, namespace: str = "") -> Json
 
 def _role(namespace: str, rules: Iterable[Rule]) -> list[Json]:
     kind = "Role" if namespace else "ClusterRole"
-    role = {**_header(f"{_RBAC}/v1", kind, NAME, namespace), "rules": _policy_rules(rules)}
+    role = {**header(f"{_RBAC}/v1", kind, NAME, namespace), "rules": _policy_rules(rules)}
     binding = {
-        **_header(f"{_RBAC}/v1", f"{kind}Binding", NAME, namespace),
+        **header(f"{_RBAC}/v1", f"{kind}Binding", NAME, namespace),
         "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": NAME},
         "subjects": [
             {"kind": "ServiceAccount", "name": NAME, "namespace": ACCOUNT_NAMESPACE},

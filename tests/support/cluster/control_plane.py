@@ -25,7 +25,10 @@ WRITES = ("create", "update", "patch", "delete", "deletecollection")
 # their pods again. Namespaces stay, since only a controller manager can finish deleting one.
 SWEPT_KINDS = (
     *("ValidatingWebhookConfiguration", "MutatingWebhookConfiguration"),
-    *("Deployment", "ReplicaSet", "DaemonSet", "Job", "Pod", "Node"),
+    *("ValidatingAdmissionPolicyBinding", "ValidatingAdmissionPolicy"),
+    *("Deployment", "ReplicaSet", "DaemonSet", "StatefulSet", "Job", "Pod", "Node"),
+    *("PersistentVolumeClaim", "PersistentVolume", "StorageClass"),
+    *("CSIStorageCapacity", "CSIDriver", "CSINode"),
     *("ConfigMap", "Secret", "Lease", "Event", "ServiceAccount"),
     *("RoleBinding", "Role", "ClusterRoleBinding", "ClusterRole"),
 )

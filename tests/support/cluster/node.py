@@ -29,6 +29,11 @@ MACHINE_WIDE_SETTINGS = (
     *("kernel/keys/root_maxkeys", "kernel/keys/root_maxbytes"),
 )
 
+CONTROLLERS = (
+    *("deployment", "replicaset", "daemonset", "statefulset", "job", "garbagecollector"),
+    *("persistentvolume-binder", "pvc-protection", "pv-protection", "ephemeral-volume"),
+)
+
 KUBELET_SETTINGS = {
     "apiVersion": "kubelet.config.k8s.io/v1beta1",
     "kind": "KubeletConfiguration",
@@ -281,7 +286,7 @@ class Cluster(ControlPlane):
             case "scheduler":
                 return ["kube-scheduler", *as_admin, "--secure-port=0"]
             case "controller-manager":
-                controllers = "--controllers=deployment,replicaset,daemonset,job,garbagecollector"
+                controllers = f"--controllers={','.join(CONTROLLERS)}"
                 return ["kube-controller-manager", *as_admin, "--secure-port=0", controllers]
             case "containerd":
                 settings = self.directory / "containerd.toml"
