@@ -13,6 +13,7 @@ import agent
 from agent.cli.manifests import collect_requirements
 from agent.doctor.environment import agents_environment, name_differences
 from agent.doctor.examination import examine
+from agent.doctor.last_good import check_last_good
 from agent.doctor.text import render_findings
 from agent.errors import AgentError
 from agent.manager.findings import Finding, must_fix
@@ -45,7 +46,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _examine(config_file: Path) -> list[Finding]:
     configure_logging(LogSettings(level="error"))
-    return asyncio.run(examine(config_file, collect_requirements))
+    findings = asyncio.run(examine(config_file, collect_requirements))
+    return findings + asyncio.run(check_last_good(config_file))
 
 
 def _examine_in(environment: dict[str, str], config_file: Path) -> list[Finding]:

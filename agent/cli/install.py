@@ -41,6 +41,7 @@ def run(arguments: argparse.Namespace) -> int:
         )
     carry_out(steps, partial(print, flush=True), dry_run=arguments.dry_run)
     if not arguments.dry_run:
+        program.flush(unit.FILE, unit.COMMAND_LINK)  # and the link that enables the unit
         option = unit.config_option(config_file)
         print(f"device-agent {__version__} is running. Next: device-agent doctor{option}")
         if former and former != command and program.is_agent(former):

@@ -47,8 +47,8 @@ def build_id(*also: str) -> str:
 def warm_up() -> None:
     """Prove that the agent imports, and leave its bytecode behind.
 
-    uv compiles nothing, and compiling at the first start would stretch the gap of an upgrade, in
-    which kubelet refuses new pods, to seconds.
+    uv compiles nothing, and compiling at the first start would stretch the gap of an upgrade to
+    seconds. All of it is on the disk before a unit names it, in case the power is cut.
     """
     compileall.compile_dir(PACKAGE, quiet=2)
     # -E: the service gets none of our environment.
@@ -57,6 +57,12 @@ def warm_up() -> None:
     if done.returncode:
         cause = done.stderr.strip().rpartition("\n")[2]
         raise AgentError(f"this installation cannot start ({cause}); install the package again")
+    flush(PACKAGE, Path(sys.prefix))
+
+
+def flush(*paths: Path) -> None:
+    """Write out the file systems that these lie on. A plain sync could hang on another one."""
+    subprocess.run(["sync", "-f", *filter(Path.exists, paths)], check=False)
 
 
 def open_to_others(*files: Path) -> Path | None:

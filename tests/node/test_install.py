@@ -68,6 +68,12 @@ def test_the_manual_works_from_the_bundle_without_a_network(systemd, tmp_path):
     systemd.run("mv", f"/opt/device-agent/{first}/lib", "/lib-of-a-python-that-is-gone")
     assert "unpack the agent" in systemd.run("sh", "-c", f"{home}/*/install").stdout
 
+    # A power cut leaves files that were not on the disk yet empty.
+    for emptied in ("bin/device-agent", ".complete"):
+        systemd.path(f"/opt/device-agent/{first}/{emptied}").write_text("")
+        assert "unpack the agent" in systemd.run("sh", "-c", f"{home}/*/install").stdout
+        assert __version__ in systemd.run("device-agent", "--version").stdout
+
     systemd.write("/editor", '#!/bin/sh\necho \'http: {listen: ":10271"}\' >>"$1"\n', mode=0o755)
     pid = main_pid(systemd)
     follow("docs/install.md", "Change the configuration", sudoedit="/editor")

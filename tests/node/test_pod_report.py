@@ -44,7 +44,10 @@ def is_deleted(api, name):
 
 def test_holders_hear_of_a_fault_and_only_those_that_the_grace_let_in_are_evicted(api, nvml, agent):
     holders = {"well": nvml.uuids[0], "faulty": nvml.uuids[1], "stuck": gpu_uuid(7)}
-    write_checkpoint(agent, {running_pod(api, n): [f"{gpu}::0"] for n, gpu in holders.items()})
+    write_checkpoint(
+        agent.config["kubelet"]["devicePluginDir"],
+        {running_pod(api, n): [f"{gpu}::0"] for n, gpu in holders.items()},
+    )
     budget = {"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": "b"}}
     api.create(
         budget | {"spec": {"minAvailable": 1, "selector": {"matchLabels": {"app": "stuck"}}}}

@@ -1,8 +1,9 @@
-"""Ways to lose a pod on a real kubelet, other than by a fault of its hardware."""
+"""Ways to lose a pod, other than by a fault of its hardware."""
 
 import threading
 import time
 
+from tests.support.checkpoint import write_checkpoint
 from tests.support.cluster.pods import pod_manifest
 from tests.support.nvml import StandInNvml, gpu_uuid
 from tests.support.wait import wait_for_value, wait_until
@@ -101,3 +102,20 @@ def test_a_deployment_moves_to_the_gpu_that_has_replaced_its_own(cluster, start_
     assert "not registered" not in "".join(
         line for line in agent.log().splitlines() if '"warning"' in line
     ), "the socket that the last kubelet left is no reason to warn"
+
+
+def test_a_bad_file_is_forgiven_only_for_the_sake_of_holders(make_agent, tmp_path):
+    nvml = StandInNvml(tmp_path / "nvml", 1)
+    agent = make_agent({"plugins": {"vgpu": {"splitCount": 3}}}, nvml.env).start()
+    wait_until((agent.directory / ".config.yaml.last-good").exists)
+    agent.stop()
+    good = agent.config_file.read_text()
+    agent.config_file.write_text(good.replace("stateDir", "statedir"))
+    assert agent.cli("run", check=False).returncode == 78
+
+    write_checkpoint(agent.config["kubelet"]["devicePluginDir"], {"uid": [f"{nvml.uuids[0]}::0"]})
+    assert "3 slices" in agent.start().cli("status").stdout
+    assert "with the last good configuration" in agent.cli("doctor", check=False).stdout
+    agent.config_file.write_text(good)
+    agent.reload()
+    assert agent.metric("device_agent_config_last_reload_successful") == 1

@@ -62,6 +62,8 @@ def test_a_bad_file_fails_the_reload_and_spares_the_agent_and_its_commands(syste
     assert systemd.systemctl("reload", UNIT, check=False).returncode == 1
     wait_until(lambda: f"{CONFIG}:" in systemd.journal())
     assert (systemd.show(UNIT, "ActiveState"), main_pid(systemd)) == ("active", pid)
+    metrics = "http://127.0.0.1:10270/metrics"
+    wait_until(lambda: "config_last_reload_successful 0.0" in systemd.http(metrics).text)
     cordoned = systemd.run("device-agent", "cordon", "lvm")
     assert "cannot be used" in cordoned.stderr
     assert status(systemd)["cordons"] == ["lvm"]

@@ -2,20 +2,24 @@
 
 import contextlib
 import fcntl
+import os
 import shutil
+import socket
+import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from tests.soak import checks
-from tests.soak.rig import FAULT_LIMIT, PATIENCE, SPLIT, Recovery
+from tests.soak.rig import FAULT_LIMIT, PATIENCE, SPLIT, STATE_DIR, Recovery
+from tests.support.agent import Agent
 from tests.support.cluster.node import CHECKPOINT, PLUGIN_DIR
 from tests.support.hardware import GPU
 from tests.support.wait import wait_until
 
 CONTROL_DELAY_SECONDS = 3
 BRIEF_SILENCE_SECONDS = 2
+IDLE_CONNECTIONS = 800  # far more than the agent keeps, and within the soak's own descriptors
 AGENTS_LABEL = "nvidia.com/gpu.product"
 
 
@@ -41,6 +45,57 @@ def restart_kubelet(rig, *acceptable):
 
 def kill_agent(rig):
     rig.restart_agent()
+
+
+def stop_agent(rig):
+    assert rig.agent.stop() == 0
+    rig.restart_agent()
+
+
+def reboot_with_bad_file(rig):
+    rig.agent.config_file.write_text("statedir: /misspelt\n")
+    try:
+        reboot(rig)
+        assert rig.agent.metric("device_agent_config_last_reload_successful") == 0
+    finally:
+        rig.agent.reload({})
+
+
+def second_agent(rig):
+    """One with every plugin off, as for the cluster-wide controllers. It must serve nothing."""
+    plugins = {name: {"enabled": False} for name in ("vgpu", "lvm", "fpga")}
+    config = {"runtimeDir": "/run/second", "stateDir": "/run/second", "plugins": plugins}
+    directory = tempfile.mkdtemp(dir=rig.directory, prefix="")
+    with contextlib.closing(Agent(rig.cluster.machine, directory, config, rig.agent.env)) as second:
+        second.start()
+        rig.random.choice([kill_agent, restart_kubelet])(rig)
+        assert second.metric("device_agent_registered") is None
+
+
+def idle_connections(rig):
+    with contextlib.ExitStack() as idle:
+        with rig.cluster.network():
+            for _ in range(IDLE_CONNECTIONS):
+                idle.enter_context(socket.create_connection(rig.agent.address.split(":")))
+        restart_kubelet(rig)
+
+
+def damage_state(rig):
+    """Start the agent on a file of its own that is cut short, or whose read hangs."""
+    name = rig.random.choice(["cordons.json", "ended-pods.json", "holders.json"])
+    path = rig.cluster.path(f"{STATE_DIR}/{name}")
+    rig.agent.kill()
+    path.unlink(missing_ok=True)
+    if rig.random.random() < 0.5:
+        path.write_text('{"version": 1, "da')
+    else:
+        os.mkfifo(path)
+    try:
+        rig.restart_agent()
+    finally:
+        if path.is_fifo():
+            path.unlink()
+    rig.restart_agent()  # which also ends the thread that hangs
 
 
 def reload(rig):
@@ -104,12 +159,12 @@ def rotate_credentials(rig):
 
 
 def delete_socket(rig):
-    ours = sorted(rig.cluster.path(PLUGIN_DIR).glob("*-*.sock"))
+    ours = _our_sockets(rig)
     doomed = rig.random.sample(ours, rig.random.randint(1, len(ours)))
     deleted = _file_time(rig)
-    for socket in doomed:
-        socket.unlink()
-    wait_until(lambda: all(map(Path.exists, doomed)), "the sockets to be back", timeout=FAULT_LIMIT)
+    for path in doomed:
+        path.unlink()
+    wait_until(lambda: len(_our_sockets(rig)) == len(ours), "new sockets", timeout=FAULT_LIMIT)
     rig.recover(deleted)
 
 
@@ -126,7 +181,9 @@ def corrupt_checkpoint(rig):
     """The agent has to make kubelet write the file anew, by sending it a list."""
     path = rig.cluster.path(CHECKPOINT)
     with _checkpoint_kept(rig):
-        damage = rig.random.choice([path.read_bytes()[:200], b"", b"\0" * 4096, b"{}", None])
+        damage = rig.random.choice(
+            [path.read_bytes()[:200], b"", b"\0" * 4096, b"{}", b'{"Data": {}}', None]
+        )
         damaged = _file_time(rig)
         if damage is None:
             path.unlink()
@@ -195,6 +252,10 @@ def _file_time(rig):
     stamp = rig.directory / "now"
     stamp.touch()
     return stamp.stat().st_mtime
+
+
+def _our_sockets(rig):
+    return sorted(rig.cluster.path(PLUGIN_DIR).glob("*-*.sock"))
 
 
 def _held_slices(rig):
@@ -275,16 +336,21 @@ class Fault:
 FAULTS = {
     "reboot": Fault(reboot, 3),
     "kubelet-restart": Fault(restart_kubelet, 7),
-    "agent-kill": Fault(kill_agent, 11),
-    "reload": Fault(reload, 12),
+    "agent-kill": Fault(kill_agent, 7),
+    "agent-stop": Fault(stop_agent, 4),
+    "bad-file": Fault(reboot_with_bad_file, 2),
+    "second-agent": Fault(second_agent, 3),
+    "idle-connections": Fault(idle_connections, 3),
+    "damaged-state": Fault(damage_state, 4),
+    "reload": Fault(reload, 8),
     "reload-split": Fault(reload_split, 7, arrivals=False),
     "api-outage": Fault(api_outage, 3),
     "api-pause": Fault(api_pause, 4),
     "api-silence": Fault(api_silence, 1),
     "rotated-credentials": Fault(rotate_credentials, 5),
-    "deleted-socket": Fault(delete_socket, 11),
+    "deleted-socket": Fault(delete_socket, 7),
     "deleted-directory": Fault(delete_directory, 6, arrivals=False),
-    "corrupt-checkpoint": Fault(corrupt_checkpoint, 11, arrivals=False),
+    "corrupt-checkpoint": Fault(corrupt_checkpoint, 7, arrivals=False),
     "hung-lvm": Fault(hang_lvm, 5),
     "hung-nvml": Fault(hang_nvml, 5),
     "late-driver": Fault(late_driver, 4, arrivals=False),

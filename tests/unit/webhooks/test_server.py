@@ -100,6 +100,13 @@ async def test_bad_bodies_are_refused_and_the_server_goes_on(webhooks, post):
         assert (await post(data=io.BytesIO(json.dumps(REVIEW).encode().ljust(8 << 20))))[0] == 200
 
 
+async def test_a_review_of_too_many_values_is_refused_unread(webhooks, post):
+    crowded = {"request": {"uid": "u1", "object": {"spec": {"containers": [{}] * 700_000}}}}
+    with webhooks.route("/pods", lambda _: AdmissionResponse()):
+        _, answer = await post(data=io.BytesIO(json.dumps(crowded).encode()))
+    assert "more than 100,000 values" in json.loads(answer)["response"]["status"]["message"]
+
+
 async def test_renewed_certificate_is_served_under_the_same_ca(config, webhooks, post):
     with pytest.raises(aiohttp.ClientConnectorCertificateError):
         await post(server_hostname="new.example")
