@@ -1,0 +1,23 @@
+import pytest
+from msgspec.structs import replace
+
+from agent.config import load_config
+from agent.service.last_good import LastGoodConfig
+from tests.support.needs import ROOT
+
+
+@pytest.mark.parametrize("sample", sorted(ROOT.glob("deploy/configs/*.yaml")), ids=lambda p: p.stem)
+async def test_the_copy_reads_back_as_it_was_accepted(sample, tmp_path):
+    config = replace(load_config(sample), state_dir=tmp_path / 'état: "x" 😀')
+    await LastGoodConfig(tmp_path / "config.yaml").save(config)
+    assert await LastGoodConfig(tmp_path / "config.yaml").load() == config
+    assert await LastGoodConfig(tmp_path / "another.yaml").load() is None
+
+
+async def test_without_the_link_the_state_directory_is_read_from_the_bad_file(tmp_path):
+    file = tmp_path / "config.yaml"
+    file.write_text(f"stateDir: {tmp_path}/state\n")
+    await LastGoodConfig(file).save(config := load_config(file))
+    (tmp_path / ".config.yaml.last-good").unlink()
+    file.write_text(f"stateDir: {tmp_path}/state\nplugin: {{}}\n")
+    assert await LastGoodConfig(file).load() == config
