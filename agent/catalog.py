@@ -8,6 +8,7 @@ from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
 from agent.controllers.node_report.settings import NodeReportSettings
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.operator.settings import OperatorSettings
+from agent.controllers.sgx_webhook.settings import SgxWebhookSettings
 from agent.manager.entries import CleanUp, ControllerEntry, Lazy, PluginEntry
 from agent.plugins.fpga.settings import FpgaSettings
 from agent.plugins.lvm.settings import LvmSettings
@@ -123,5 +124,12 @@ CONTROLLERS = (
         build=Lazy("agent.webhooks.server:WebhookServer"),
         uses=("settings", "metrics"),
         on_demand=True,
+    ),
+    ControllerEntry(
+        name="sgx_webhook",
+        settings=SgxWebhookSettings,
+        build=Lazy("agent.controllers.sgx_webhook.controller:SgxWebhook"),
+        uses=("webhook_server",),
+        requirements=Lazy("agent.controllers.sgx_webhook.manifests:requirements"),
     ),
 )

@@ -35,7 +35,7 @@ class Rule(msgspec.Struct, frozen=True):
 
 
 class Webhook(msgspec.Struct, frozen=True):
-    """An admission webhook at `path` of the webhook server. While none answers, requests fail."""
+    """An admission webhook at `path` of the webhook server."""
 
     name: str
     type: Literal["Mutating", "Validating"]
@@ -43,6 +43,8 @@ class Webhook(msgspec.Struct, frozen=True):
     kind: Kind
     operations: tuple[str, ...]
     match_conditions: dict[str, str] = {}  # name -> CEL expression
+    failure_policy: Literal["Fail", "Ignore"] = "Fail"
+    """What becomes of a request while no agent answers."""
 
 
 class Requirements(msgspec.Struct, frozen=True):
@@ -170,7 +172,7 @@ def _webhook(hook: Webhook, url: str, authority: bytes) -> Json:
         "name": hook.name,
         "admissionReviewVersions": ["v1"],
         "clientConfig": client,
-        "failurePolicy": "Fail",
+        "failurePolicy": hook.failure_policy,
         "sideEffects": "None",
         "timeoutSeconds": WEBHOOK_TIMEOUT_SECONDS,
         "rules": [
