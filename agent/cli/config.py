@@ -28,9 +28,11 @@ def run(arguments: argparse.Namespace) -> int:
         _print_json(json_schema(Config))
         return 0
     reading = read_config(arguments.config)
-    for warning in reading.warnings:
+    config = reading.settings
+    sections = map(config.settings_of, config.enabled_plugins())
+    for warning in (*reading.warnings, *(text for each in sections for text in each.warnings())):
         print(f"device-agent: warning: {printable(warning)}", file=sys.stderr)
-    settings = msgspec.to_builtins(reading.settings, enc_hook=str)
+    settings = msgspec.to_builtins(config, enc_hook=str)
     if arguments.quiet:
         return 0
     if getattr(arguments, "origins", False):

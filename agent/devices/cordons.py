@@ -90,9 +90,25 @@ class CordonBook:
         async with self._editing:
             old = self._bus.cordons.value
             names = {word} if word in old.names else self._resolve(word)
-            counts = {name: old.uncordons.get(name, 0) + 1 for name in names}
+            faults = self._faults_under(names)
+            # A plugin is cordoned to reset one of its devices, and nothing tells us which.
+            keep = len(faults) > 1 and word in old.names and word in self._bus.inventories.value
+            counts = {name: old.uncordons.get(name, 0) + 1 for name in names if not keep}
             await self._save(Cordons(old.names - names, {**old.uncordons, **counts}))
-        log.info("uncordoned", names=sorted(names))
+        log.info("uncordoned", names=sorted(names), cleared=[] if keep else sorted(faults))
+        fate = "kept until you uncordon it by name" if keep else "cleared"
+        lines = [f"the fault of {name} is {fate}: {fault}" for name, fault in faults.items()]
+        return "; ".join([self._still_cordoned(word, names, old), *lines])
+
+    def _faults_under(self, names: set[str]) -> dict[str, str]:
+        return {
+            device.name: device.fault
+            for plugin, inventory in self._bus.inventories.value.items()
+            for device in inventory.devices
+            if device.fault and names & {plugin, device.parent, *device.names}
+        }
+
+    def _still_cordoned(self, word: str, names: set[str], old: Cordons) -> str:
         for plugin, inventory in self._bus.inventories.value.items():
             if plugin in old.names - names and _lasting_names(word, inventory):
                 return f"{word} uncordoned, but all of {plugin} is still cordoned"

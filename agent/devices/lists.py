@@ -5,7 +5,8 @@ Two promises are kept here, for every plugin and even while one is down:
 - Late hardware is not broken hardware. Held IDs whose hardware has not appeared stay Healthy for a
   while, because kubelet retries a container but never a refused pod.
 - A setting never takes a device from a pod, and never oversells one. A device that is cordoned,
-  or held under another name or another partitioning, drains: only its held IDs are listed.
+  held under another name, or held under a partitioning that its plugin has kept no room for,
+  drains: only its held IDs are listed.
 """
 
 from collections import defaultdict
@@ -119,7 +120,8 @@ def derive_lists(
         names = device.names
         own = [each for each in shares if each.share.device in names]
         cordoned = plugin.name in cordons or any(
-            name in cordons or qualified(plugin.name, name) in cordons for name in names
+            name in cordons or qualified(plugin.name, name) in cordons
+            for name in (*names, device.parent)
         )
         drain = "cordoned" if cordoned else _why_drain(device, own, serves)
         state = _state_of(device, own, drain or unknown, cordoned)
@@ -196,7 +198,7 @@ def _why_drain(device: Device, shares: Sequence[_Held], serves: Callable[[str], 
             return f"held as {resource}; becomes {device.resource} when its holders end"
         if not serves(resource):
             return f"{resource} is no longer served; it goes when its holders end"
-        if terms != device.terms:
+        if terms != device.terms and not device.carried.issuperset(each.share.ids):
             was = f"as {terms}" if terms else "under another plugin's partitioning"
             return f"held {was}; becomes {device.terms} when its holders end"
     return ""
@@ -221,7 +223,7 @@ def _device_runs(device: Device, at_best: Health) -> list[Run]:
 def _held_health(device: Device, share: DeviceShare, *, draining: bool, unseen: bool) -> Health:
     # A cordon may be the very reason why the device is unseen: it shuts the driver down.
     if not (device.healthy or share.unconditional or (unseen and draining)):
-        return Health.UNHEALTHY
+        return Health.DRAINING if device.spared.issuperset(share.ids) else Health.UNHEALTHY
     return Health.DRAINING if draining else Health.HEALTHY
 
 

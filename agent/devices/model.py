@@ -31,6 +31,14 @@ class Device(Struct, frozen=True, kw_only=True):
     """The name that a cordon is stored under, where `name` may not outlast a reboot."""
     evict_holders: bool = False
     """It will not work again for the pods that hold it, so they should be evicted."""
+    carried: frozenset[str] = frozenset()
+    """Held IDs of another partitioning that `ids` leaves room for. They cause no drain."""
+    spared: frozenset[str] = frozenset()
+    """Held IDs whose pods a starting kubelet must take back, although the device is unhealthy."""
+    fault: str = ""
+    """What an `uncordon` of it would clear."""
+    parent: str = ""
+    """The device that it is a part of, whose cordon covers it too."""
 
     @property
     def names(self) -> set[str]:

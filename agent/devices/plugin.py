@@ -20,6 +20,10 @@ class PluginSection(Section, frozen=True):
         """The resources that no other plugin's settings may name, by the key that sets each."""
         return {}
 
+    def warnings(self) -> list[str]:
+        """Say what `device-agent config` should warn of, such as a file that is missing here."""
+        return []
+
 
 class Plugin(Protocol):
     """One kind of hardware.

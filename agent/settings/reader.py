@@ -181,6 +181,7 @@ class _Reader:
                 raise _RejectedError  # no more would be shown
             if name not in fields:
                 problem = _unknown_key(name, list(fields), path) + _misplaced(name, self._root)
+                problem = next(_respelt(name, self._root, ""), problem)
                 self._reject(key, _join(path, name), problem)
             elif not is_null(value):
                 given[fields[name].name] = (value, fields[name].type, _join(path, name))
@@ -243,6 +244,16 @@ def _unknown_key(name: str, known: list[str], path: str) -> str:
     return (
         f"unknown key; the nearest is {_join(path, by_case[nearest])} (known: {', '.join(known)})"
     )
+
+
+def _respelt(name: str, kind: inspect.Type, path: str) -> Iterator[str]:
+    """Point from a key that was pasted from another program's file, wherever it was put."""
+    kind = unwrap(kind)
+    if isinstance(kind, inspect.StructType) and issubclass(kind.cls, Section):
+        if ours := kind.cls.other_spellings.get(name):
+            yield f"unknown key, from another program's configuration; set {_join(path, ours)}"
+        for field in kind.fields:
+            yield from _respelt(name, field.type, _join(path, field.encode_name))
 
 
 def _misplaced(name: str, root: inspect.Type) -> str:

@@ -11,8 +11,9 @@ method `parse` reads that form, or raises ValueError with the cause and the reme
 
 import math
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from msgspec import Struct
 
@@ -20,7 +21,8 @@ from agent.quantity import format_bytes, parse_quantity
 
 
 class Section(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
-    pass
+    other_spellings: ClassVar[Mapping[str, str]] = {}
+    """Keys of this section, by what the programs that the agent replaces call them."""
 
 
 class SettingError(ValueError):

@@ -52,7 +52,7 @@ class ResourceStatus(_Shown, frozen=True):
     healthy: int
     held: int
     free: int
-    """Healthy and not held."""
+    """What the scheduler will hand out. It counts every held ID against the healthy ones."""
     devices: tuple[DeviceStatus, ...]
 
 
@@ -93,8 +93,6 @@ def describe_resource(device_list: DeviceList, *, registered: bool, problem: str
         for state in device_list.states
         for allocation in _allocations(state, device_list)
     )
-    healthy_runs = (run for run in device_list.runs if run.health is Health.HEALTHY)
-    held_and_healthy = sum(len(held.intersection(run.ids)) for run in healthy_runs) if held else 0
     return ResourceStatus(
         name=device_list.resource,
         plugin=device_list.plugin,
@@ -103,7 +101,7 @@ def describe_resource(device_list: DeviceList, *, registered: bool, problem: str
         capacity=device_list.capacity,
         healthy=device_list.healthy,
         held=len(held),
-        free=device_list.healthy - held_and_healthy,
+        free=max(0, device_list.healthy - len(held)),
         devices=tuple(_describe_device(state, device_list) for state in device_list.states),
     )
 

@@ -85,3 +85,16 @@ async def test_uncordoning_a_plugin_names_the_devices_that_stay_cordoned(tmp_pat
     await book.cordon("a")
     await book.cordon("toy")
     assert "but not a" in await book.uncordon("toy")
+
+
+async def test_uncordon_names_the_faults_it_clears_and_guesses_at_none(tmp_path):
+    bus = Bus()
+    faulty = (toy("a", fault="XID 79"), toy("b", fault="XID 48"), toy("c"))
+    bus.inventories.publish({"toy": Inventory(devices=faulty)})
+    book = CordonBook(tmp_path, bus)
+    await book.cordon("toy")
+    assert "the fault of b is kept until you uncordon it by name" in await book.uncordon("toy")
+    assert (bus.cordons.value.names, bus.cordons.value.uncordons) == (set(), {})
+    assert await book.uncordon("a") == "a uncordoned; the fault of a is cleared: XID 79"
+    assert "the fault of b is cleared: XID 48" in await book.uncordon("toy")
+    assert bus.cordons.value.uncordons == {"a": 1, "toy": 1}
