@@ -114,6 +114,9 @@ SPLIT_OFF = {
     "doctor.findings": {"doctor.text": "render_findings"},
     "doctor.process": {"host.files": "unwritable"},
     "kubelet.codec": {"kubelet.sockets": "BytesCodec"},
+    "plugins.vgpu.host": {"plugins.vgpu.cdi": "STATIC_CDI_DIR"},
+    "plugins.vgpu.nvml": {"plugins.vgpu.nvml_queries": "RESET_ACTIONS"},
+    "plugins.vgpu.slicing": {"plugins.vgpu.labels": "node_labels"},
     "plugins.vgpu.plugin": {
         "plugins.vgpu.host_keeper": "FILE_SECONDS",
         "plugins.vgpu.predecessor": "STANDBY_POLL_SECONDS",
@@ -192,13 +195,15 @@ RENAMED = {
     "plugins.vgpu.history": """History.note_allocations(holdings) History.note_holdings
         History.note_lists(offers) History.note_offers""",
     "plugins.vgpu.inventory": "advice(cuts) device_of(cut,ailment)",
-    "plugins.vgpu.partitioning": "Partition(terms) Partition.terms node_labels(cuts) unfit(terms)",
+    "plugins.vgpu.partitioning": "Partition(terms) Partition.terms unfit(terms)",
+    "plugins.vgpu.labels": "node_labels(cuts)",
+    "plugins.vgpu.host": "",
+    "plugins.vgpu.nvml": "",
     "plugins.vgpu.placement": "Placement.__init__(cuts)",
     "plugins.vgpu.plugin": "VgpuPlugin.stakes(holding)",
     "plugins.vgpu.remapping": """Table.assign(tickets) Table.book(slice_by_ticket)
         Table.rebuild(holdings) Table.tickets_by_slice""",
-    "plugins.vgpu.shares": """held_without_limits(holdings) record_of(holding) remappings(answer)
-        shares_of(holding)""",
+    "plugins.vgpu.shares": "record_of(holding) remappings(answer) shares_of(holding)",
     "plugins.vgpu.state": "GpuState.ailment",
     "plugins.vgpu.usage": "gpu_gauges(cuts) holder_gauges(cuts,holdings) process_gauge(holdings)",
     "status.model": "describe_resource(offer)",
@@ -502,11 +507,25 @@ def _service_starter() -> dict[str, Any]:
     return {"Survey": Survey, "survey_host": survey_host, "starter_config": starter_config}
 
 
+@functools.cache
+def _vgpu_stakes() -> dict[str, Any]:
+    from agent.plugins.vgpu.shares import record_of, shares_of
+
+    def held_without_limits(holdings: Any) -> set[str]:
+        allocations = list(holdings)
+        records = filter(None, map(record_of, allocations))
+        limited = {uuid for each in records for uuid, how in each.gpus.items() if how.limited}
+        return {share.device for each in allocations for share in shares_of(each)} - limited
+
+    return {"held_without_limits": held_without_limits}
+
+
 _RESHAPED_CLASSES: dict[str, Callable[[Any], None]] = {"app": _app, "demo.node": _demo_node}
 _RESHAPED: dict[str, Callable[[], dict[str, Any]]] = {
     "core.plugin": _core_plugin,
     "doctor.devices": _doctor_devices,
     "doctor.runtime": _doctor_runtime,
+    "plugins.vgpu.stakes": _vgpu_stakes,
     "service.published": _service_published,
     "service.starter": _service_starter,
 }

@@ -1,9 +1,10 @@
-"""Times placement and Allocate inside the process, without gRPC: `python -m benchmarks.vgpu`."""
+"""Times placement and Allocate without gRPC, and an agent with MIG: `python -m benchmarks.vgpu`."""
 
+import contextlib
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import combinations
 from pathlib import Path
 
@@ -16,10 +17,16 @@ from agent.plugins.vgpu.settings import VgpuSettings
 from agent.plugins.vgpu.state import GpuState
 from agent.telemetry.metrics import Metrics
 from benchmarks.figure import Figure, print_figures
+from benchmarks.kubelet import Kubelet
+from benchmarks.rig import GPUS, Process, Rig, rig
+from tests.support.nvml import a100
 
 RESOURCE = "nvidia.com/gpu"
 CALLS = 50
 TOPOLOGIES = 20
+STARTS = 9
+INSTANCES = 7
+IDLE_SECONDS = 60
 
 
 def measure() -> list[Figure]:
@@ -39,7 +46,45 @@ def measure() -> list[Figure]:
         Figure("Placement of 1 slice among 80", _placement_ms(8, 10, 1), "ms"),
         Figure("Placement of 1 slice among 10,000", _placement_ms(8, 1250, 1), "ms"),
         Figure("Allocate of 1 slice among 10,000", _allocate_ms(), "ms"),
+        *_mig_figures(),
     ]
+
+
+def _mig_figures() -> list[Figure]:
+    seconds: dict[int, list[float]] = {0: [], INSTANCES: []}
+    with rig() as node:
+        for _ in range(STARTS):
+            for instances, taken in seconds.items():
+                with _serving(node, instances) as (agent, listed_at):
+                    taken.append(listed_at - agent.started_at)
+        with _serving(node, INSTANCES) as (agent, _):
+            time.sleep(3)
+            before = agent.cpu_seconds()
+            time.sleep(IDLE_SECONDS)
+            idle = (agent.cpu_seconds() - before) / IDLE_SECONDS * 100
+    whole, mig = (statistics.median(taken) for taken in seconds.values())
+    name = f"{GPUS} GPUs of {INSTANCES} MIG instances"
+    detail = f"{mig * 1000:.0f} ms against {whole * 1000:.0f} ms, medians of {STARTS}"
+    return [
+        Figure(f"{name}: exec to the full list", mig / whole, "times whole GPUs", 1.5, detail),
+        Figure(f"{name}: idle CPU", idle, "% of a core", 0.3, "three plugins, no API access"),
+    ]
+
+
+@contextlib.contextmanager
+def _serving(node: Rig, instances: int) -> Iterator[tuple[Process, float]]:
+    """Run the agent on GPUs with this many instances each, and say when kubelet had them all."""
+    nvml = node.hardware.gpus
+    for index in range(GPUS):
+        nvml.change(index, model=a100().model, memory_mib=40960, mig=False, instances={})
+        if instances:
+            nvml.create_instances(index, *["1g.5gb"] * instances)
+    command = node.agent(GPUS, {"plugins": {"vgpu": {"migStrategy": "single"}}})
+    with contextlib.closing(Kubelet(node.plugin_dir)) as kubelet, node.running(command) as agent:
+        at, listed = kubelet.plugin(RESOURCE).next_list()
+        while sum(listed.values()) < GPUS * (instances or 1):
+            at, listed = kubelet.plugin(RESOURCE).next_list()
+        yield agent, at
 
 
 def _allocator(gpus: int, settings: VgpuSettings, rng: random.Random) -> Allocator:

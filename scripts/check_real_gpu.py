@@ -28,11 +28,11 @@ from agent.telemetry.metrics import Metrics
 
 SPLIT = 4
 PATIENCE_SECONDS = 60
-# Our gauge, its units in one of nvidia-smi's, and how far two readings may differ. Used memory
-# gets the most room: nvidia-smi leaves out what the driver reserves, and NVML's first API does not.
+# Our gauge, its units in one of nvidia-smi's, and how far two readings may differ. They are taken a
+# moment apart.
 GAUGES = {
     "memory.total": ("gpu_memory_total_bytes", MIB, 1),
-    "memory.used": ("gpu_memory_used_bytes", MIB, 1024),
+    "memory.used": ("gpu_memory_used_bytes", MIB, 128),
     "utilization.gpu": ("gpu_utilization_ratio", 0.01, 25),
     "temperature.gpu": ("gpu_temperature_celsius", 1, 5),
     "power.draw": ("gpu_power_watts", 1, 50),

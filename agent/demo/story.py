@@ -15,7 +15,7 @@ from agent.plugins.vgpu.simulator import SimulatedNvml
 GIB = 2**30
 GPU, DISK = "nvidia.com/gpu", "carina.storage.io/ssd"
 READING_SECONDS = 0.8
-XID_PAGE_RETIRED = 63  # a fault that passes by itself
+XID_MEMORY_ERRORS = 92  # a fault that passes by itself
 
 
 class Story:
@@ -66,8 +66,8 @@ class Story:
 
     async def _gpu_fails_and_recovers(self) -> None:
         (uuid,) = gpus_of(self._kubelet.pods["encoder"])
-        await self._chapter(f"{_short(uuid)} reports XID {XID_PAGE_RETIRED}, a memory fault")
-        await self._change(GPU, lambda: self._nvml.raise_xid(uuid, XID_PAGE_RETIRED))
+        await self._chapter(f"{_short(uuid)} reports XID {XID_MEMORY_ERRORS}, a memory fault")
+        await self._change(GPU, lambda: self._nvml.raise_xid(uuid, XID_MEMORY_ERRORS))
         await self._chapter("It stays quiet, passes a probe and is offered again")
         await self._kubelet.until(lambda: all(self._kubelet.lists[GPU].values()))
         self._show(GPU)

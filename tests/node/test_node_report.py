@@ -32,7 +32,9 @@ class Node:
         return self.api.get("Node", self.api.node_name)
 
     def labels(self):
-        return self.get()["metadata"]["labels"]
+        """Of the GPUs' many labels, only those of `LABELS`."""
+        labels = self.get()["metadata"]["labels"]
+        return {k: v for k, v in labels.items() if k in LABELS or not k.startswith("nvidia.com/")}
 
     def allocatable(self):
         return self.get()["status"]["allocatable"]
@@ -112,6 +114,7 @@ def test_a_fault_during_an_outage_is_reported_afterwards(api, node, nvml, agent)
 async def test_switched_off_it_writes_nothing_and_unpublish_removes_the_rest(
     api, node, nvml, agent
 ):
+    written = node.get()["metadata"]["labels"].keys() - OTHERS.keys()
     agent.reload({"controllers": {"nodeReport": {"enabled": False}}})
     wait_until(lambda: agent.metric("device_agent_component_up", component="node_report") is None)
 
@@ -121,7 +124,7 @@ async def test_switched_off_it_writes_nothing_and_unpublish_removes_the_rest(
         agent.wait_log("XID 79")
         assert await unpublish(client, api.node_name) == []
 
-    assert removed == [*(f"label {key}" for key in sorted(LABELS)), "condition DevicesHealthy"]
+    assert removed == [*(f"label {key}" for key in sorted(written)), "condition DevicesHealthy"]
     assert (node.labels(), node.conditions()) == (OTHERS, {"Ready": "True"})
     assert "annotations" not in node.get()["metadata"]
     assert (node.allocatable()[GPU], node.events()) == ("8", [])

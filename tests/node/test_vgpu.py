@@ -2,6 +2,8 @@
 
 import base64
 import json
+import os
+import shutil
 import sys
 from collections import Counter
 
@@ -11,7 +13,8 @@ from agent.kubelet.api import v1beta1
 from tests.support import old_gpu_plugin
 from tests.support.cluster.node import CHECKPOINT
 from tests.support.cluster.pods import container, pod_manifest
-from tests.support.nvml import MIB, FakeGpu, StandInNvml, write_limit_library
+from tests.support.nvidia_ctk import StandInToolkit
+from tests.support.nvml import MIB, FakeGpu, StandInNvml, a100, write_limit_library
 from tests.support.wait import wait_for_value, wait_until
 
 GPU = "nvidia.com/gpu"
@@ -47,6 +50,15 @@ def failed_pods(cluster):
 def node_events(cluster):
     events = cluster.list("Event", "default")
     return [(e["reason"], e["message"]) for e in events if e["reason"].startswith("Device")]
+
+
+def pod_events(cluster, pod):
+    about = (e for e in cluster.list("Event", "default") if e["involvedObject"]["name"] == pod.name)
+    return {event["reason"]: event["message"] for event in about}
+
+
+def pod_names(cluster):
+    return {pod["metadata"]["name"] for pod in cluster.list("Pod", "default")}
 
 
 def stored_allocations(cluster):
@@ -100,10 +112,18 @@ def test_limits_add_up_per_gpu_for_any_user_under_a_read_only_root(cluster, serv
         assert int(pod.exec("sh", "-c", script)) == library.stat().st_size
 
     check()
-    cluster.path("/var/lib/device-agent/vgpu/ld.so.preload").unlink()
-    cluster.reboot(agent)
+    files = cluster.path("/var/lib/device-agent/vgpu")
+    agent.reload(vgpu(limitLibrary=tmp_path / "misspelt.so"))
+    cluster.wait_allocatable(GPU, 0)
+    cluster.power_off()
+    shutil.rmtree(files)
+    agent.start()
+    cluster.power_on()
     pod.wait_running(restarts=1)
     check()
+    assert len(list(files.glob("cache/*/*.cache"))) == 1
+    pod.delete()
+    wait_for_value(lambda: list(files.glob("cache/*")), [])
 
 
 def test_each_strategy_passes_the_gpu_in(cluster, start_agent, tmp_path):
@@ -159,6 +179,60 @@ def test_a_grave_xid_withdraws_one_gpu_until_uncordon(cluster, serve):
     )
 
 
+def test_holders_outlive_a_passing_fault_and_are_evicted_for_a_grave_one_if_wanted(cluster, serve):
+    nvml, agent = serve(1, splitCount=2, health={"quietPeriod": "1h"})
+    cluster.wait_allocatable(GPU, 2)
+    init = container("init", {GPU: 1}, "true")
+    pods = [cluster.run_pod("with-init", {GPU: 1}, initContainers=[init]), *run_pods(cluster, "b")]
+
+    nvml.xid(0, 61)
+    cluster.wait_allocatable(GPU, 0)
+    cluster.restart("kubelet")
+    cluster.run_pod("admitted-after-them")
+    assert [(pod.phase(), pod.restarts()) for pod in pods] == [("Running", 0)] * 2
+    assert "is cleared: XID 61" in agent.cli("uncordon", nvml.uuids[0]).stdout
+    cluster.wait_allocatable(GPU, 2)
+
+    nvml.xid(0, 79)
+    wait_until(lambda: all("XID 79" in str(pod_events(cluster, pod)) for pod in pods))
+    assert [pod.phase() for pod in pods] == ["Running"] * 2
+    agent.reload(vgpu(health={"evictOnGraveFault": True}))
+    wait_for_value(lambda: pod_names(cluster), {"admitted-after-them"}, timeout=60)
+
+
+def test_mig_instances_by_cdi_through_a_reboot_that_changes_one_uuid(
+    cluster, start_agent, tmp_path
+):
+    small, large = "nvidia.com/mig-1g.5gb", "nvidia.com/mig-3g.20gb"
+    nvml = StandInNvml(tmp_path / "nvml", [a100(keeps_mig_mode=False)])
+    path = {"PATH": f"{StandInToolkit(nvml).directory}:{os.environ['PATH']}"}
+    cdi = {"deviceListStrategy": "cdi", "generateCdiSpec": True}
+    config = vgpu(migStrategy="mixed", health={"probeInterval": "200ms"}, **cdi)
+    agent = start_agent(config, env=nvml.env | path)
+    cluster.wait_allocatable(GPU, 1)
+    same, changes = nvml.create_instances(0, "3g.20gb", "1g.5gb")
+    stays, goes = cluster.run_pod("stays", {large: 1}), cluster.run_pod("goes", {small: 1})
+    assert (stays.env()["FROM_THE_SPEC"], goes.env()["FROM_THE_SPEC"]) == (same, changes)
+    cluster.wait_allocatable(GPU, 0)
+
+    cluster.power_off()
+    nvml.reboot()
+    agent.start()
+    cluster.power_on()
+    cluster.run_pod("admitted-after-them")
+    assert "not in MIG mode, though a pod holds" in agent.cli("status").stdout
+    assert cluster.allocatable(GPU) == 0
+
+    nvml.create_instances(0, "3g.20gb")
+    (new,) = nvml.create_instances(0, "1g.5gb", new_uuids=True)
+    assert (
+        cluster.create_pod("successor", {small: 1}).wait_running(timeout=90).env()["FROM_THE_SPEC"]
+        == new
+    )
+    assert f"{new} has its place" in pod_events(cluster, goes)["Evicted"]
+    assert stays.wait_running(restarts=1, timeout=90).env()["FROM_THE_SPEC"] == same
+
+
 def test_scaling_up_just_after_an_xid_leaves_no_refused_pod(cluster, serve):
     nvml, agent = serve(2, splitCount=2)
     cluster.wait_allocatable(GPU, 4)
@@ -184,36 +258,64 @@ def test_scaling_up_just_after_an_xid_leaves_no_refused_pod(cluster, serve):
 
 
 def test_a_new_split_count_waits_for_the_holders_also_through_a_reboot(cluster, serve):
-    nvml, agent = serve(1, splitCount=2)
-    cluster.wait_allocatable(GPU, 2)
-    first, second = run_pods(cluster, "first", "second")
-    queued = [cluster.create_pod(f"queued-{n}", {GPU: 1}) for n in range(3)]
-    queued[-1].wait_unschedulable()
+    nvml, agent = serve(1, splitCount=3)
+    cluster.wait_allocatable(GPU, 3)
+    first, second = cluster.run_pod("first", {GPU: 1}), cluster.run_pod("second", {GPU: 2})
+    queued = cluster.create_pod("queued", {GPU: 1})
+    queued.wait_unschedulable()
 
-    agent.reload(vgpu(splitCount=3))
+    agent.reload(vgpu(splitCount=1))
     cluster.wait_allocatable(GPU, 0)
     cluster.reboot(agent)
     first.wait_running(restarts=1)
     second.wait_running(restarts=1)
-    agent.wait_metric("device_agent_gpu_slices_held", 2)
+    agent.wait_metric("device_agent_gpu_slices_held", 3)
     first.delete()
-    wait_for_value(lambda: cluster.capacity(GPU), 1)
-    assert [pod.phase() for pod in queued] == ["Pending"] * 3
+    wait_for_value(lambda: cluster.capacity(GPU), 2)
+    assert queued.phase() == "Pending"
 
     second.delete()
-    assert [gpus_of(pod.wait_running()) for pod in queued] == [nvml.uuids] * 3
+    assert gpus_of(queued.wait_running()) == nvml.uuids
+    assert not failed_pods(cluster)
+
+
+def test_the_node_keeps_selling_after_nvidias_plugin_and_after_a_new_split(
+    cluster, make_agent, tmp_path
+):
+    nvml = StandInNvml(tmp_path / "nvml", 2)
+    replicas = [f"{uuid}::{n}={uuid}" for uuid in nvml.uuids for n in range(8)]
+    command = (sys.executable, "-P", old_gpu_plugin.__file__, *replicas)
+    old = cluster.spawn(*command, log=tmp_path / "old.log")
+    cluster.wait_allocatable(GPU, 16)
+    small = run_pods(cluster, "old-0", "old-1", "old-2", "old-3")
+    old.kill()
+    cluster.wait_allocatable(GPU, 0)
+
+    agent = make_agent(vgpu(splitCount=8), env=nvml.env).start()
+    cluster.wait_allocatable(GPU, 16)
+    ours = cluster.run_pod("ours", {GPU: 2})
+    agent.reload(vgpu(splitCount=16))
+    cluster.wait_allocatable(GPU, 6 + 32 - 2 * 6)  # six IDs that each take two of the new slices
+    cluster.run_pod("rest", {GPU: 20})
+    queued = cluster.create_pod("queued", {GPU: 2})
+    queued.wait_unschedulable()
+
+    small.pop().delete()
+    queued.wait_running()
+    cluster.wait_allocatable(GPU, 27)
+    assert [pod.restarts() for pod in (*small, ours)] == [0] * 4
     assert not failed_pods(cluster)
 
 
 def test_a_node_is_taken_over_with_no_pod_lost_and_no_gpu_oversold(cluster, make_agent, tmp_path):
     nvml = StandInNvml(tmp_path / "nvml", 4)
     whole, sliced, named, real = nvml.uuids
-    old_ids = [f"{whole}={whole}", f"{sliced}::7={sliced}", f"{named}-0={real}"]
+    old_ids = [f"{whole}={whole}", f"{sliced}::0={sliced}", f"{named}-0={real}"]
     command = (sys.executable, "-P", old_gpu_plugin.__file__, *old_ids)
     old = cluster.spawn(*command, log=tmp_path / "old.log")
     cluster.wait_allocatable(GPU, 3)
     holders = {gpus_of(pod)[0]: pod for pod in run_pods(cluster, "old-0", "old-1", "old-2")}
-    queued = [cluster.create_pod(f"queued-{n}", {GPU: 1}) for n in range(2)]
+    queued = [cluster.create_pod(f"queued-{n}", {GPU: 1}) for n in range(4)]
     queued[-1].wait_unschedulable()
 
     agent = make_agent(vgpu(splitCount=4), env=nvml.env).start()
@@ -221,18 +323,20 @@ def test_a_node_is_taken_over_with_no_pod_lost_and_no_gpu_oversold(cluster, make
     assert not agent.metric("device_agent_registered", resource=GPU)
     old.kill()
 
-    # Only one GPU is free, and the scheduler counts the three holders against its four slices.
-    wait_for_value(lambda: sorted(pod.phase() for pod in queued), ["Pending", "Running"])
-    admitted, waiting = sorted(queued, key=lambda pod: pod.phase(), reverse=True)
+    # Two holders each had all of their GPU. The third drains its GPU, and the scheduler counts it
+    # against the four slices of the free one.
+    wait_for_value(lambda: Counter(pod.phase() for pod in queued), {"Pending": 1, "Running": 3})
+    admitted, *_, waiting = sorted(queued, key=lambda pod: pod.phase(), reverse=True)
     assert gpus_of(admitted) == [named]
-    assert (cluster.capacity(GPU), cluster.allocatable(GPU)) == (7, 4)
+    assert cluster.allocatable(GPU) == 6
+    assert json.loads(agent.cli("status", "-o", "json").stdout)["resources"][0]["free"] == 0
 
     cluster.reboot(agent)
     assert [gpus_of(pod.wait_running(restarts=1))[0] for pod in holders.values()] == list(holders)
     admitted.wait_running(restarts=1)
     holders[real].delete()
     assert gpus_of(waiting.wait_running())[0] in (named, real)
-    cluster.wait_allocatable(GPU, 8)
+    cluster.wait_allocatable(GPU, 10)
     assert not failed_pods(cluster)
 
 

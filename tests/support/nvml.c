@@ -4,7 +4,9 @@
  *   state    one "key value" line per fact, replaced by rename. Keys are "driver" (a number that
  *            changes at each load; 0 is none), "count", "<gpu>.<fact>", and "fail.<call>" or
  *            "<gpu>.fail.<call>" with an NVML error code, or -1 to hang until that is taken back.
- *   events   appended lines of "<gpu> <type> <data>". A set hears those that follow its creation.
+ *            A MIG instance's facts are "<gpu>.mig<index>.<fact>".
+ *   events   appended lines of "<gpu> <type> <data> <GPU instance> <compute instance>". A set hears
+ *            those that follow its creation.
  *   open     locked, shared, by each process that has NVML initialised.
  */
 #define _GNU_SOURCE
@@ -22,8 +24,8 @@
 #include <unistd.h>
 
 enum { HANG = -1, OK, UNINITIALIZED, INVALID_ARGUMENT, NOT_SUPPORTED };
-enum { INSUFFICIENT_SIZE = 7, DRIVER_NOT_LOADED = 9, TIMEOUT, VERSION_MISMATCH = 18, UNKNOWN = 999 };
-enum { MAX_GPUS = 64, NO_GPU = -1, RECOVERY_ACTION_FIELD = 230 };
+enum { NOT_FOUND = 6, INSUFFICIENT_SIZE, DRIVER_NOT_LOADED = 9, TIMEOUT, VERSION_MISMATCH = 18, UNKNOWN = 999 };
+enum { MAX_GPUS = 64, MAX_INSTANCES = 7, SWITCH = 1000, NO_GPU = -1, RECOVERY_ACTION_FIELD = 230 };
 
 #ifndef VERSION
 #define VERSION 1
@@ -37,7 +39,14 @@ typedef struct { unsigned id, scope; long long times[2]; int type, result; u64 v
 typedef struct { Handle gpu; u64 type, data; unsigned instances[2]; } Event;
 typedef struct { u64 masks[MAX_GPUS]; FILE *log; int changes; } EventSet;
 
-static const char handles[MAX_GPUS];
+typedef struct { unsigned version; u64 total, reserved, free, used; } Memory;
+typedef struct { unsigned counts[8]; u64 memory_mib; } Attributes;
+typedef struct { Handle gpu; unsigned id, profile_id, start, size; } InstanceInfo;
+typedef struct { char cluster[16]; int status; unsigned clique; unsigned char state; } Fabric;
+
+/* The GPUs, then the first MIG index of each, then the second, and so on. */
+static const char handles[MAX_GPUS * (1 + MAX_INSTANCES)];
+static char warm[MAX_GPUS]; /* as without persistence mode: until NVML is shut down */
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static int sessions, open_lock = -1;
 static long long driver_at_init;
@@ -122,7 +131,14 @@ static int refusal(int gpu, const char *call) {
 #define ENTER(index) \
     int gpu = (index), refused = refusal(gpu, __func__); \
     if (refused) return refused
-#define ENTER_GPU ENTER(handle - handles)
+#define ENTER_GPU ENTER((handle - handles) % MAX_GPUS)
+#define MIG ((int)(handle - handles) / MAX_GPUS - 1) /* -1 for a GPU */
+
+static int instance_fact(unsigned *out, Handle handle, const char *fact) {
+    long long value = number(-1, "%d.mig%d.%s", (int)(handle - handles) % MAX_GPUS, MIG, fact);
+    *out = value;
+    return value < 0 ? INVALID_ARGUMENT : OK;
+}
 
 static int unsigned_fact(unsigned *out, int gpu, const char *fact) {
     long long value = number(-1, "%d.%s", gpu, fact);
@@ -149,7 +165,10 @@ int nvmlInitWithFlags(unsigned flags) {
 int nvmlShutdown(void) {
     pthread_mutex_lock(&mutex);
     int result = sessions ? OK : UNINITIALIZED;
-    if (sessions && !--sessions) close(open_lock);
+    if (sessions && !--sessions) {
+        close(open_lock);
+        memset(warm, 0, sizeof warm);
+    }
     pthread_mutex_unlock(&mutex);
     return result;
 }
@@ -164,13 +183,15 @@ int nvmlDeviceGetCount_v2(unsigned *count) {
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *handle) {
     ENTER(index);
+    if (!warm[gpu]) usleep(1000 * number(0, "%d.cold_milliseconds", gpu));
+    warm[gpu] = 1;
     *handle = handles + gpu;
     return OK;
 }
 
 int nvmlDeviceGetUUID(Handle handle, char *out, unsigned size) {
     ENTER_GPU;
-    return text(out, size, "%d.uuid", gpu);
+    return MIG < 0 ? text(out, size, "%d.uuid", gpu) : text(out, size, "%d.mig%d.uuid", gpu, MIG);
 }
 
 int nvmlDeviceGetName(Handle handle, char *out, unsigned size) {
@@ -183,12 +204,129 @@ int nvmlDeviceGetPciInfo_v3(Handle handle, Pci *pci) {
     return text(pci->bus_id, sizeof pci->bus_id, "%d.bus_id", gpu);
 }
 
+static Memory memory_of(Handle handle, int gpu) {
+    char owner[32];
+    snprintf(owner, sizeof owner, MIG < 0 ? "%d" : "%d.mig%d", gpu, MIG);
+    u64 total = number(0, "%s.memory", owner), used = number(0, "%s.memory_used", owner);
+    u64 reserved = number(0, "%s.reserved_mib", owner) << 20;
+    return (Memory){0, total, reserved, total - reserved - used, used};
+}
+
 int nvmlDeviceGetMemoryInfo(Handle handle, u64 total_free_used[3]) {
     ENTER_GPU;
-    total_free_used[0] = number(0, "%d.memory", gpu);
-    total_free_used[2] = number(0, "%d.memory_used", gpu);
-    total_free_used[1] = total_free_used[0] - total_free_used[2];
+    Memory memory = memory_of(handle, gpu);
+    total_free_used[0] = memory.total;
+    total_free_used[1] = memory.free;
+    total_free_used[2] = memory.used + memory.reserved;
     return OK;
+}
+
+int nvmlDeviceGetMemoryInfo_v2(Handle handle, Memory *memory) {
+    ENTER_GPU;
+    *memory = memory_of(handle, gpu);
+    return planned_failure(gpu, "nvmlDeviceGetMemoryInfo");
+}
+
+int nvmlSystemGetDriverVersion(char *out, unsigned size) {
+    ENTER(NO_GPU);
+    snprintf(out, size, "%d.86.15", 569 + VERSION);
+    return OK;
+}
+
+int nvmlSystemGetCudaDriverVersion(int *version) {
+    ENTER(NO_GPU);
+    *version = 12080;
+    return OK;
+}
+
+int nvmlDeviceGetArchitecture(Handle handle, unsigned *architecture) {
+    ENTER_GPU;
+    return unsigned_fact(architecture, gpu, "architecture");
+}
+
+int nvmlDeviceGetBrand(Handle handle, unsigned *brand) {
+    ENTER_GPU;
+    return unsigned_fact(brand, gpu, "brand");
+}
+
+int nvmlDeviceGetCudaComputeCapability(Handle handle, unsigned *major, unsigned *minor) {
+    ENTER_GPU;
+    return unsigned_fact(major, gpu, "compute_major") ?: unsigned_fact(minor, gpu, "compute_minor");
+}
+
+int nvmlDeviceGetRemappedRows(Handle handle, unsigned *correctable, unsigned *uncorrectable,
+                              unsigned *pending, unsigned *failed) {
+    ENTER_GPU;
+    return unsigned_fact(failed, gpu, "remapping_failed");
+}
+
+int nvmlDeviceGetTotalEccErrors(Handle handle, int uncorrected, int lifetime, u64 *count) {
+    ENTER_GPU;
+    *count = uncorrected && !lifetime ? number(0, "%d.uncorrected_errors", gpu) : 7;
+    return OK;
+}
+
+int nvmlDeviceGetGpuFabricInfo(Handle handle, Fabric *fabric) {
+    ENTER_GPU;
+    fabric->state = number(0, "%d.fabric_state", gpu);
+    fabric->status = number(0, "%d.fabric_status", gpu);
+    return OK;
+}
+
+int nvmlDeviceGetMaxMigDeviceCount(Handle handle, unsigned *count) {
+    ENTER_GPU;
+    *count = number(-1, "%d.mig", gpu) < 0 ? 0 : MAX_INSTANCES;
+    return OK;
+}
+
+int nvmlDeviceGetMigDeviceHandleByIndex(Handle handle, unsigned index, Handle *mig) {
+    ENTER_GPU;
+    if (index >= MAX_INSTANCES) return INVALID_ARGUMENT;
+    *mig = handle + MAX_GPUS * (index + 1);
+    return number(-1, "%d.mig%u.gi", gpu, index) < 0 ? NOT_FOUND : OK;
+}
+
+int nvmlDeviceGetGpuInstanceId(Handle handle, unsigned *id) {
+    ENTER_GPU;
+    return instance_fact(id, handle, "gi");
+}
+
+int nvmlDeviceGetComputeInstanceId(Handle handle, unsigned *id) {
+    ENTER_GPU;
+    return instance_fact(id, handle, "ci");
+}
+
+int nvmlDeviceGetAttributes_v2(Handle handle, Attributes *attributes) {
+    ENTER_GPU;
+    unsigned gi, ci;
+    if (instance_fact(&gi, handle, "slices") || instance_fact(&ci, handle, "compute_slices"))
+        return INVALID_ARGUMENT;
+    *attributes = (Attributes){{14 * ci, gi, gi / 2, 0, 0, 0, gi, ci}, memory_of(handle, gpu).total >> 20};
+    return OK;
+}
+
+/* The handle of a GPU instance is that of its first MIG device. */
+int nvmlDeviceGetGpuInstanceById(Handle handle, unsigned id, Handle *instance) {
+    ENTER_GPU;
+    for (int index = 0; index < MAX_INSTANCES; index++) {
+        *instance = handle + MAX_GPUS * (index + 1);
+        if (number(-1, "%d.mig%d.gi", gpu, index) == id) return OK;
+    }
+    return NOT_FOUND;
+}
+
+int nvmlGpuInstanceGetInfo(Handle handle, InstanceInfo *info) {
+    ENTER_GPU;
+    info->gpu = handles + gpu;
+    return instance_fact(&info->id, handle, "gi") ?: instance_fact(&info->profile_id, handle, "profile_id")
+        ?: instance_fact(&info->start, handle, "start") ?: instance_fact(&info->size, handle, "size");
+}
+
+int nvmlDeviceGetGpuInstanceProfileInfoV(Handle handle, unsigned index, unsigned version_and_id[2]) {
+    ENTER_GPU;
+    long long id = number(-1, "profile.%u", index);
+    version_and_id[1] = id;
+    return id >= 0 ? OK : index < 10 ? NOT_SUPPORTED : INVALID_ARGUMENT;
 }
 
 int nvmlDeviceGetMinorNumber(Handle handle, unsigned *minor) {
@@ -232,7 +370,8 @@ int nvmlDeviceGetComputeRunningProcesses_v3(Handle handle, unsigned *count, Proc
     *count = number(0, "%d.processes", gpu);
     if (*count > room) return INSUFFICIENT_SIZE;
     for (unsigned i = 0; i < *count; i++)
-        processes[i] = (Process){number(0, "%d.pid.%u", gpu, i), number(0, "%d.bytes.%u", gpu, i)};
+        processes[i] = (Process){number(0, "%d.pid.%u", gpu, i), number(0, "%d.bytes.%u", gpu, i),
+                                 {number(-1, "%d.gi.%u", gpu, i), number(-1, "%d.ci.%u", gpu, i)}};
     return OK;
 }
 
@@ -247,6 +386,12 @@ int nvmlDeviceGetNvLinkState(Handle handle, unsigned link, unsigned *active) {
     ENTER_GPU;
     *active = 1;
     return number(-1, "%d.nvlink.%u", gpu, link) < 0 ? NOT_SUPPORTED : OK;
+}
+
+int nvmlDeviceGetNvLinkRemoteDeviceType(Handle handle, unsigned link, unsigned *type) {
+    ENTER_GPU;
+    *type = number(-1, "%d.nvlink.%u", gpu, link) == SWITCH ? 2 : 0;
+    return OK;
 }
 
 int nvmlDeviceGetNvLinkRemotePciInfo_v2(Handle handle, unsigned link, Pci *pci) {
@@ -292,7 +437,8 @@ static int next_event(EventSet *set, Event *event) {
     unsigned gpu;
     clearerr(set->log);
     while (fgets(line, sizeof line, set->log)) {
-        if (sscanf(line, "%u %llu %llu", &gpu, &event->type, &event->data) != 3) continue;
+        unsigned *ids = event->instances;
+        if (sscanf(line, "%u %llu %llu %u %u", &gpu, &event->type, &event->data, ids, ids + 1) != 5) continue;
         event->gpu = handles + gpu;
         /* An event from beyond the last GPU stands for one that NVML cannot name. */
         if (gpu >= number(0, "count") || set->masks[gpu] & event->type) return OK;
@@ -325,9 +471,4 @@ int nvmlDeviceGetHandleByUUID(const char *wanted, Handle *handle) {
     for (int gpu = 0; text(uuid, sizeof uuid, "%d.uuid", gpu) == OK; gpu++)
         if (!strcmp(uuid, wanted)) return nvmlDeviceGetHandleByIndex_v2(gpu, handle);
     return INVALID_ARGUMENT;
-}
-
-int nvmlDeviceGetCudaComputeCapability(Handle handle, int *major, int *minor) {
-    *major = 7, *minor = 5;
-    return OK;
 }

@@ -19,6 +19,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from tests.support.mig import PROFILES, FakeInstance, place
 from tests.support.needs import need_programs
 
 SOURCE = Path(__file__).with_name("nvml.c")
@@ -26,6 +27,7 @@ LIBRARY = "libnvidia-ml.so.1"
 MIB = 1 << 20
 
 HANG, NOT_SUPPORTED, GPU_IS_LOST, UNKNOWN = -1, 3, 15, 999
+SWITCH, NO_INSTANCE = 1000, 0xFFFFFFFF
 SINGLE_BIT, DOUBLE_BIT, XID = 0x1, 0x2, 0x8
 
 
@@ -47,6 +49,27 @@ class FakeGpu:
     event_types: int = SINGLE_BIT | DOUBLE_BIT | XID
     processes: dict[int, int] = field(default_factory=dict)
     """Bytes of GPU memory, by process ID."""
+    reserved_mib: int = 0
+    architecture: int | None = 6
+    brand: int | None = 2
+    compute_major: int | None = 7
+    compute_minor: int | None = 5
+    remapping_failed: int | None = None
+    uncorrected_errors: int = 0
+    fabric_state: int = 0
+    fabric_status: int = 0
+    switch_links: int = 0
+    cold_milliseconds: int = 0
+    """How long its first handle takes, each time that NVML is opened."""
+    keeps_mig_mode: bool = True
+    """Through a reboot, as Ampere does and Hopper does not."""
+    instances: dict[int, FakeInstance] = field(default_factory=dict)
+    """By MIG index."""
+
+
+def a100(**facts):
+    usual = {"model": "NVIDIA A100-SXM4-40GB", "memory_mib": 40960, "mig": False}
+    return FakeGpu(**usual | {"architecture": 7, "compute_major": 8, "compute_minor": 0} | facts)
 
 
 def gpu_uuid(index):
@@ -130,8 +153,32 @@ class StandInNvml:
         (self.directory / "draft.so").replace(self.directory / LIBRARY)
         self._set({"version": version})
 
-    def xid(self, gpu, number):
-        self._event(gpu, XID, number)
+    def create_instances(self, gpu, *profiles, new_uuids=False):
+        """Do as mig-parted does, and return the UUIDs. The same layout gives the same ones."""
+        self.gpus[gpu].mig = True
+        salt = time.time_ns() if new_uuids else 0
+        made = [place(self.gpus[gpu], profile, salt) for profile in profiles]
+        self._set({})
+        return [instance.uuid for instance in made]
+
+    def destroy_instance(self, uuid):
+        gpu, index = self._find(uuid)
+        self.gpus[gpu].instances[index].check_idle()
+        del self.gpus[gpu].instances[index]
+        self._set({})
+
+    def instance(self, uuid):
+        gpu, index = self._find(uuid)
+        return self.gpus[gpu].instances[index]
+
+    def reboot(self):
+        """End all instances, and the MIG mode of the GPUs that forget it."""
+        for gpu in self.gpus:
+            gpu.instances, gpu.mig = {}, gpu.mig and gpu.keeps_mig_mode
+        self.load_driver()
+
+    def xid(self, gpu, number, *, gi=NO_INSTANCE, ci=NO_INSTANCE):
+        self._event(gpu, XID, number, gi, ci)
 
     def ecc_error(self, gpu, *, double_bit):
         self._event(gpu, DOUBLE_BIT if double_bit else SINGLE_BIT, 0)
@@ -162,13 +209,22 @@ class StandInNvml:
         self._nvlinks[b] += [a] * nvlinks
         self._set({f"{a}.ancestor.{b}": ancestor, f"{b}.ancestor.{a}": ancestor})
 
-    def _event(self, gpu, kind, data):
+    def _find(self, uuid):
+        return next(
+            (position, index)
+            for position, gpu in enumerate(self.gpus)
+            for index, instance in gpu.instances.items()
+            if instance.uuid == uuid
+        )
+
+    def _event(self, gpu, kind, data, gi=NO_INSTANCE, ci=NO_INSTANCE):
         with (self.directory / "events").open("a") as events:
-            events.write(f"{gpu} {kind} {data}\n")
+            events.write(f"{gpu} {kind} {data} {gi} {ci}\n")
 
     def _set(self, changes):
         self._facts |= changes
         facts = {"count": len(self.gpus), **self._facts}
+        facts |= {f"profile.{each.index}": each.id for each in PROFILES.values()}
         for index, gpu in enumerate(self.gpus):
             facts |= {f"{index}.{key}": value for key, value in self._facts_of(index, gpu).items()}
         lines = (f"\n{key} {value}" for key, value in facts.items() if value is not None)
@@ -183,8 +239,15 @@ class StandInNvml:
             "memory": gpu.memory_mib * MIB,
             "memory_used": sum(gpu.processes.values()),
             "mig": None if gpu.mig is None else int(gpu.mig),
-            "processes": len(gpu.processes),
+            "instances": None,
         }
-        for position, (pid, size) in enumerate(gpu.processes.items()):
-            facts |= {f"pid.{position}": pid, f"bytes.{position}": size}
-        return facts | {f"nvlink.{link}": peer for link, peer in enumerate(self._nvlinks[index])}
+        processes = [(pid, size, None, None) for pid, size in gpu.processes.items()]
+        for slot, each in gpu.instances.items():
+            facts |= {f"mig{slot}.{key}": value for key, value in each.facts().items()}
+            processes += [(pid, size, each.gi, each.ci) for pid, size in each.processes.items()]
+        for position, process in enumerate(processes):
+            keys = (f"{key}.{position}" for key in ("pid", "bytes", "gi", "ci"))
+            facts |= dict(zip(keys, process, strict=True))
+        peers = self._nvlinks[index] + [SWITCH] * gpu.switch_links
+        links = {f"nvlink.{link}": peer for link, peer in enumerate(peers)}
+        return facts | links | {"processes": len(processes)}

@@ -1,6 +1,7 @@
 """Stands in for the plugin that a node ran before: `python -P old_gpu_plugin.py ID=UUID ...`.
 
 It serves the IDs as nvidia.com/gpu on nvidia-gpu.sock, and gives for each the GPU named beside it.
+Given NVIDIA's IDs, it leaves kubelet's checkpoint as NVIDIA's plugin does by default.
 """
 
 import asyncio

@@ -14,9 +14,11 @@ from agent.plugins.vgpu.edits import Share, build_edits
 from agent.plugins.vgpu.hardware import Gpu
 from agent.plugins.vgpu.history import History
 from agent.plugins.vgpu.host import Host
+from agent.plugins.vgpu.mig import with_instances
 from agent.plugins.vgpu.partitioning import (
     Partition,
     gpu_named_by,
+    one_kind_each,
     partition_gpu,
     slice_number,
     unfit,
@@ -31,12 +33,13 @@ from agent.plugins.vgpu.state import GpuState
 class Allocator:
     def __init__(self, settings: VgpuSettings, bus: Bus, gpu_state: GpuState) -> None:
         self.partitions: dict[str, Partition] = {}
-        """By UUID, in PCI order."""
+        """By UUID, in PCI order, each GPU before its MIG instances."""
         self.history = History()
         self._settings = settings
         self._bus = bus
         self._gpu_state = gpu_state
         self._gpus: Mapping[str, Gpu] = {}
+        self._alone: dict[str, Partition] = {}  # as each would be without the others
         self._links: Links = {}
         self._placements: dict[str, Placement] = {}
         self._table = Table()
@@ -46,12 +49,15 @@ class Allocator:
         gpus, links = self._gpu_state.gpus, self._gpu_state.links
         if gpus == self._gpus and links is self._links:
             return
-        self.partitions = {
-            gpu.uuid: self.partitions[gpu.uuid]
-            if gpu == self._gpus.get(gpu.uuid)
+        self._alone = {
+            gpu.uuid: old
+            if (old := self._alone.get(gpu.uuid)) and old.gpu == gpu
             else partition_gpu(gpu, self._settings)
-            for gpu in sorted(gpus.values(), key=lambda gpu: gpu.pci_address)
+            for gpu in sorted(with_instances(gpus.values()), key=lambda gpu: gpu.position)
         }
+        self.partitions = self._alone
+        if self._settings.mig_strategy == "single":
+            self.partitions = {each.gpu.uuid: each for each in one_kind_each(self._alone.values())}
         self._gpus, self._links, self._placements = dict(gpus), links, {}
 
     def placement(self, resource: str) -> Placement:
@@ -67,8 +73,6 @@ class Allocator:
     def allocate(self, resource: str, ids: Sequence[str], host: Host) -> ContainerEdits:
         if not ids:
             raise AllocationError(f"no slice of {resource} was asked for")
-        if host.limits_problem:
-            raise AllocationError(f"no GPU is served without its limits: {host.limits_problem}")
         ids = list(dict.fromkeys(ids))
         former = self._former_splits(resource, ids)
         remapped = self._remap(resource, ids) if self._settings.legacy_preferred else {}
@@ -76,6 +80,8 @@ class Allocator:
         for slice_id in remapped.values() or ids:
             by_gpu.setdefault(gpu_named_by(slice_id), []).append(slice_id)
         shares = [self._share(resource, uuid, slices, former) for uuid, slices in by_gpu.items()]
+        if host.limits_problem and any(share.partitioning.limited for share in shares):
+            raise AllocationError(f"no GPU is served without its limits: {host.limits_problem}")
         serial = os.urandom(8).hex()
         edits = build_edits(
             resource,
@@ -105,8 +111,11 @@ class Allocator:
     def _former_splits(self, resource: str, ids: Sequence[str]) -> dict[str, int]:
         """Look up the IDs that the settings no longer make, and refuse one that they never did."""
         placement, splits = self.placement(resource), {}
+        carried = {
+            i for state in self._states(resource, Health.HEALTHY) for i in state.device.carried
+        }
         for device_id in ids:
-            if placement.has(device_id):
+            if placement.has(device_id) or device_id in carried:
                 continue
             partition = self._partition(gpu_named_by(device_id))
             split = self.history.split_of(resource, device_id)
@@ -135,21 +144,21 @@ class Allocator:
     def _split_of(
         self, resource: str, partition: Partition, ids: Sequence[str], former: Mapping[str, int]
     ) -> int:
-        """An ID from before a change of the split count is worth what it was worth then."""
-        if ids == [partition.gpu.uuid]:
-            return 1
-        split = max(former.get(i, 0) for i in ids) or partition.partitioning.split
-        for state in self._draining(resource):
-            for record in map(record_of, state.allocations):
-                if record and partition.gpu.uuid in record.gpus:
-                    split = record.gpus[partition.gpu.uuid].split
+        """An ID that no room was kept for is worth the smaller of its old size and today's."""
+        uuid = partition.gpu.uuid
+        splits = [former[i] for i in ids if i in former]
+        if not splits or (partition.ids and partition.resource == resource):
+            splits.append(partition.partitioning.split)
+        for state in self._states(resource, Health.DRAINING):
+            records = filter(None, map(record_of, state.allocations))
+            splits += [record.gpus[uuid].split for record in records if uuid in record.gpus]
         # Another plugin's IDs do not tell their split count, only the least it can have been.
-        return max(split, len(ids), max(map(slice_number, ids)) + 1)
+        return max(*splits, len(ids), *(slice_number(i) + 1 for i in ids if i in former))
 
-    def _draining(self, resource: str) -> list[DeviceState]:
+    def _states(self, resource: str, health: Health) -> list[DeviceState]:
         device_list = self._bus.device_lists.value.get(resource)
         states = device_list.states if device_list else ()
-        return [state for state in states if state.health is Health.DRAINING]
+        return [state for state in states if state.health is health]
 
     def _remap(self, resource: str, virtual_ids: Sequence[str]) -> dict[str, str]:
         numa_nodes = {
@@ -167,11 +176,11 @@ class Allocator:
     def _usable(self, resource: str, *, if_need_be: bool = False) -> list[Partition]:
         withdrawn = {
             state.device.name
-            for state in self._draining(resource)
+            for state in self._states(resource, Health.DRAINING)
             if not (if_need_be and state.cordoned)
         }
         if not if_need_be:
-            withdrawn |= self._gpu_state.unconfirmed
+            withdrawn.update(filter(self._gpu_state.is_unconfirmed, self.partitions))
         is_unfit = self._gpu_state.is_broken if if_need_be else self._gpu_state.unhealthy_reason
         return [
             partition

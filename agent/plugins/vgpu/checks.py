@@ -2,10 +2,10 @@
 
 import contextlib
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Sequence, Set
+from fnmatch import fnmatchcase
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from agent.aio.threads import in_thread
 from agent.devices.checks import FindRuntime, PluginChecks, Seen
@@ -13,16 +13,28 @@ from agent.devices.model import Device
 from agent.host.container_runtime import Runtime, read_toml
 from agent.manager.findings import Check, Finding
 from agent.plugins.vgpu import predecessor
-from agent.plugins.vgpu.edits import CDI_KIND
+from agent.plugins.vgpu.cdi import read_specs, stale_specs
+from agent.plugins.vgpu.edits import cdi_kind
 from agent.plugins.vgpu.hardware import Gpu, NvmlError, Session
-from agent.plugins.vgpu.host import library_problem, library_warning, prepare_host
+from agent.plugins.vgpu.health import DEFECT_REASONS
+from agent.plugins.vgpu.labels import product_of
+from agent.plugins.vgpu.library import library_problem, library_warning
+from agent.plugins.vgpu.mig import with_instances
 from agent.plugins.vgpu.nvml import SystemNvml
-from agent.plugins.vgpu.partitioning import HIDDEN, gpu_named_by, idle_overrides, partition_gpu
+from agent.plugins.vgpu.partitioning import (
+    INTENDED,
+    Partition,
+    gpu_named_by,
+    idle_overrides,
+    one_kind_each,
+    partition_gpu,
+)
 from agent.plugins.vgpu.pci import nvidia_gpus
-from agent.plugins.vgpu.settings import VgpuSettings
+from agent.plugins.vgpu.settings import MIG_RESOURCE_PREFIX, VgpuSettings
 
 TOOLKIT_SETTINGS = Path("/etc/nvidia-container-runtime/config.toml")
 _AS_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts"
+_BY_ENVVAR = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 
 vgpu, runtime, cdi = Check("vgpu"), Check("runtime"), Check("cdi")
 
@@ -45,8 +57,16 @@ class VgpuChecks(PluginChecks[VgpuSettings]):
                 "NVIDIA's runtime ignores GPUs that are named by mounts",
                 f"set {_AS_MOUNTS} = true in {TOOLKIT_SETTINGS}",
             )
+        if not as_mounts and read_toml(TOOLKIT_SETTINGS).get(_BY_ENVVAR) is False:
+            yield runtime.problem(
+                "NVIDIA's runtime ignores NVIDIA_VISIBLE_DEVICES, so containers start without GPUs",
+                "set plugins.vgpu.deviceListStrategy to cdi or volume-mounts, "
+                f"or {_BY_ENVVAR} = true in {TOOLKIT_SETTINGS}",
+            )
 
     def is_rival_socket(self, socket: str, resource: str) -> bool:
+        if resource.startswith(MIG_RESOURCE_PREFIX):
+            return fnmatchcase(socket, predecessor.MIG_SOCKETS)
         return socket in predecessor.SOCKETS and resource in predecessor.RESOURCES
 
     def is_own_id(self, device_id: str, device_names: Set[str]) -> bool:
@@ -59,27 +79,38 @@ class VgpuChecks(PluginChecks[VgpuSettings]):
         try:
             with contextlib.closing(SystemNvml().open()) as session:
                 described = [_describe(session, index) for index in range(session.count())]
+                findings += _defects(session, described)
         except NvmlError as error:
             return Seen([*findings, _without_driver(sysfs, str(error))])
 
         found = [each for each in described if isinstance(each, Gpu)]
         findings += [each for each in described if isinstance(each, Finding)]
-        findings += _judge_gpus(found, settings)
+        partitions = [partition_gpu(gpu, settings) for gpu in with_instances(found)]
+        if settings.mig_strategy == "single":
+            partitions = one_kind_each(partitions)
+        findings += _judge_gpus(partitions, settings)
         if len(found) == len(described):
             findings += _unknown_to_driver(found, sysfs)
-        served = [each for gpu in found if (each := partition_gpu(gpu, settings)).ids]
+        served = [partition for partition in partitions if partition.ids]
+        findings += _mixed_models(served)
         ids = sum(len(partition.ids) for partition in served)
-        summary = f"{len(served)} of {len(found)} GPUs are served, as {ids} IDs"
+        cards = {p.gpu.instance.parent if p.gpu.instance else p.gpu.uuid for p in served}
+        summary = f"{len(cards)} of {len(found)} GPUs are served, as {ids} IDs"
         devices = [Device(name=each.gpu.uuid, resource=each.resource) for each in served]
         return Seen(findings or [vgpu.ok(summary)], devices)
 
     def _cdi_specs(self, devices: Sequence[Device]) -> Iterator[Finding]:
-        # Without a limit library there is nothing to prepare, and the specs are only read.
-        settings = replace(self.settings, limit_library=None)
-        specs = prepare_host(settings, self.paths, mounted=()).cdi_specs
-        if unnamed := [device.name for device in devices if device.name not in specs]:
+        if self.settings.generate_cdi_spec:
+            if not shutil.which("nvidia-ctk"):
+                text = "generateCdiSpec is on, and nvidia-ctk is not on the PATH"
+                yield cdi.problem(text, "install NVIDIA's container toolkit")
+            return
+        kind = cdi_kind(self.settings)
+        specs = read_specs(self.paths.cdi_dir, kind)
+        yield from map(cdi.problem, stale_specs(specs))
+        if unnamed := [each.name for each in devices if each.name not in "".join(specs.values())]:
             yield cdi.problem(
-                f"no CDI spec of kind {CDI_KIND} names {', '.join(unnamed)}",
+                f"no CDI spec of kind {kind} names {', '.join(unnamed)}",
                 f"run `nvidia-ctk cdi generate --output {self.paths.cdi_dir}/nvidia.yaml`",
             )
 
@@ -100,6 +131,14 @@ def _describe(session: Session, index: int) -> Gpu | Finding:
         return vgpu.problem(f"GPU {index} does not answer: {error}", remedy)
 
 
+def _defects(session: Session, described: Sequence[Gpu | Finding]) -> Iterator[Finding]:
+    for gpu in (each for each in described if isinstance(each, Gpu)):
+        with contextlib.suppress(NvmlError):
+            for defect, present in session.read(gpu.index).defects.items():
+                if present:
+                    yield vgpu.problem(f"{gpu.uuid}: {DEFECT_REASONS[defect]}")
+
+
 def _without_driver(sysfs: Path, cause: str) -> Finding:
     if "mismatch" in cause.lower():
         remedy = "the driver was upgraded under its loaded kernel module: reboot"
@@ -115,6 +154,8 @@ def _without_driver(sysfs: Path, cause: str) -> Finding:
 def _unknown_to_driver(found: Sequence[Gpu], sysfs: Path) -> Iterator[Finding]:
     """A GPU that fails to start is not unhealthy to NVML, but simply not there."""
     known = {gpu.pci_address for gpu in found}
+    if "" in known:
+        return  # a GPU that does not tell its address may be any of them
     if missing := [each for each in nvidia_gpus(sysfs) if each not in known]:
         yield vgpu.warning(
             f"the driver does not show the NVIDIA GPU at {', '.join(missing)}",
@@ -122,14 +163,27 @@ def _unknown_to_driver(found: Sequence[Gpu], sysfs: Path) -> Iterator[Finding]:
         )
 
 
-def _judge_gpus(found: Sequence[Gpu], settings: VgpuSettings) -> Iterator[Finding]:
-    for gpu in found:
-        left_out = partition_gpu(gpu, settings).left_out
-        if left_out and left_out != HIDDEN:
+def _judge_gpus(partitions: Sequence[Partition], settings: VgpuSettings) -> Iterator[Finding]:
+    for each in partitions:
+        if each.left_out and each.left_out not in INTENDED:
             # MIG is somebody's choice, and slices of no memory are nobody's.
-            make = vgpu.warning if gpu.mig else vgpu.problem
-            yield make(f"{gpu.uuid} is left out: {left_out}")
-    yield from map(vgpu.warning, idle_overrides(settings, found))
+            chosen = each.gpu.mig or each.gpu.instance or settings.mig_strategy == "single"
+            make = vgpu.warning if chosen else vgpu.problem
+            yield make(f"{each.gpu.uuid} is left out: {each.left_out}")
+    yield from map(vgpu.warning, idle_overrides(settings, [each.gpu for each in partitions]))
+
+
+def _mixed_models(served: Sequence[Partition]) -> Iterator[Finding]:
+    models: dict[str, set[str]] = defaultdict(set)
+    for each in (each for each in served if each.gpu.model):
+        models[each.resource].add(product_of(each.gpu))
+    for resource, names in models.items():
+        if len(names) > 1:
+            yield vgpu.warning(
+                f"{resource} mixes {' and '.join(sorted(names))}, so a pod that selects this "
+                "node by its product label can get another model",
+                "give each model a resourceName of its own in plugins.vgpu.overrides",
+            )
 
 
 def _nvidia_runtime(found: Runtime | None, dev: Path) -> Iterator[Finding]:

@@ -1,6 +1,6 @@
 """What a container is told: how its GPUs are passed in, and what it may use of them. Pure."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import msgspec
@@ -9,6 +9,7 @@ from msgspec import Struct
 from agent.devices.model import ContainerEdits, DeviceNode, Mount, mark
 from agent.errors import AllocationError
 from agent.plugins.vgpu.hardware import Gpu
+from agent.plugins.vgpu.mig import Home, homes_of
 from agent.plugins.vgpu.partitioning import Partitioning
 from agent.plugins.vgpu.settings import VgpuSettings
 
@@ -17,19 +18,23 @@ PLUGIN = "vgpu"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 VOLUME_MOUNTS_ROOT = "/var/run/nvidia-container-devices"
 CDI_KIND = "nvidia.com/gpu"
+OWN_CDI_KIND = "k8s.device-agent.nvidia.com/gpu"
 REQUEST_KEY = "4paradigm.com/vgpu-request"
 USING_KEY = "4paradigm.com/vgpu-using"
 
 LIBRARY_IN_CONTAINER = "/usr/local/vgpu/libvgpu.so"
+CACHE_IN_CONTAINER = "/usr/local/vgpu/cache"
 MAX_LIMITED_GPUS = 16  # the library reads CUDA_DEVICE_MEMORY_LIMIT_0 to _15
 
 
-class Record(Struct, frozen=True):
+class Record(Struct, frozen=True, omit_defaults=True):
     """What we note in a container's edits, so that kubelet's checkpoint remembers it for us."""
 
     serial: str
     """Differs from one Allocate call to the next."""
     gpus: dict[str, Partitioning]
+    homes: dict[str, Home] = {}
+    """Of those that are MIG instances."""
 
 
 class Share(Struct, frozen=True):
@@ -46,6 +51,14 @@ class HostFiles(Struct, frozen=True):
     dev: Path
     control_nodes: tuple[str, ...] = ()
     limit_mounts: tuple[Mount, ...] = ()
+    cache: Path | None = None
+    """A directory that was made for this one container."""
+    mig_minors: Mapping[str, str] = {}
+    """The number in `/dev/nvidia-caps/nvidia-cap<n>`, by the name of the capability."""
+
+
+def cdi_kind(settings: VgpuSettings) -> str:
+    return OWN_CDI_KIND if settings.generate_cdi_spec else CDI_KIND
 
 
 def build_edits(
@@ -59,7 +72,7 @@ def build_edits(
 ) -> ContainerEdits:
     """Raise `AllocationError` if the settings forbid these shares."""
     _check(resource, shares, settings)
-    shares = sorted(shares, key=lambda share: share.gpu.pci_address)
+    shares = sorted(shares, key=lambda share: share.gpu.position)
     uuids = [share.gpu.uuid for share in shares]
 
     envs = {VISIBLE_DEVICES: ",".join(uuids)}
@@ -70,12 +83,18 @@ def build_edits(
         mounts = tuple(Mount(f"{VOLUME_MOUNTS_ROOT}/{uuid}", "/dev/null") for uuid in uuids)
     elif settings.device_list_strategy == "cdi":
         envs[VISIBLE_DEVICES] = "void"  # CUDA images set it to "all"
-        cdi_devices = tuple(f"{CDI_KIND}={uuid}" for uuid in uuids)
-    if settings.limit_library:
-        envs |= _limits(shares, serial)
+        cdi_devices = tuple(f"{cdi_kind(settings)}={uuid}" for uuid in uuids)
+    if any(share.partitioning.limited for share in shares):
+        envs |= _limits(shares)
         mounts += files.limit_mounts
+        # Without a directory, as on a full disk, the pod's /dev/shm is better than no GPU.
+        directory = CACHE_IN_CONTAINER if files.cache else "/dev/shm"
+        envs["CUDA_DEVICE_MEMORY_SHARED_CACHE"] = f"{directory}/vgpu-{serial}.cache"
+        if files.cache:
+            mounts += (Mount(CACHE_IN_CONTAINER, str(files.cache)),)
 
-    record = Record(serial, {share.gpu.uuid: share.partitioning for share in shares})
+    partitionings = {share.gpu.uuid: share.partitioning for share in shares}
+    record = Record(serial, partitionings, homes_of(share.gpu for share in shares))
     annotations = {mark(PLUGIN, resource): msgspec.json.encode(record).decode()}
     if slice_by_virtual_id:
         annotations[REQUEST_KEY] = ",".join(slice_by_virtual_id)
@@ -97,21 +116,16 @@ def _check(resource: str, shares: Sequence[Share], settings: VgpuSettings) -> No
             f"a container may have one slice of {resource} on this node, not {slices}; ask for 1, "
             "or switch plugins.vgpu.failRequestsGreaterThanOne off"
         )
-    if settings.limit_library and len(shares) > MAX_LIMITED_GPUS:
+    if sum(share.partitioning.limited for share in shares) > MAX_LIMITED_GPUS:
         raise AllocationError(
             f"libvgpu.so can limit {MAX_LIMITED_GPUS} GPUs in one container, not {len(shares)}; "
             f"ask for less of {resource}"
         )
 
 
-def _limits(shares: Sequence[Share], serial: str) -> dict[str, str]:
-    envs = {
-        # The library mixes CUDA's numbering with NVML's, which follows the PCI address.
-        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",
-        # Any user can write to a pod's /dev/shm, even under a read-only root. Limits that are
-        # already in the file beat the environment, so no two containers get the same one.
-        "CUDA_DEVICE_MEMORY_SHARED_CACHE": f"/dev/shm/vgpu-{serial}.cache",
-    }
+def _limits(shares: Sequence[Share]) -> dict[str, str]:
+    # The library mixes CUDA's numbering with NVML's, which follows the PCI address.
+    envs = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     for position, share in enumerate(shares):
         memory_mib = share.slices * share.partitioning.slice_mib(share.gpu.memory_mib)
         envs[f"CUDA_DEVICE_MEMORY_LIMIT_{position}"] = f"{memory_mib}m"
@@ -122,6 +136,16 @@ def _limits(shares: Sequence[Share], serial: str) -> dict[str, str]:
 
 
 def _device_nodes(shares: Sequence[Share], files: HostFiles) -> tuple[DeviceNode, ...]:
-    own = [f"nvidia{share.gpu.minor}" for share in shares if share.gpu.minor is not None]
-    names = (*own, *files.control_nodes)
+    own = [name for share in shares for name in _nodes_of(share.gpu, files)]
+    names = dict.fromkeys((*own, *files.control_nodes))
     return tuple(DeviceNode(f"/dev/{name}", f"{files.dev}/{name}") for name in names)
+
+
+def _nodes_of(gpu: Gpu, files: HostFiles) -> Iterator[str]:
+    if gpu.minor is not None:
+        yield f"nvidia{gpu.minor}"
+    if instance := gpu.instance:
+        outer = f"gpu{gpu.minor}/gi{instance.gpu_instance}"
+        for capability in (f"{outer}/access", f"{outer}/ci{instance.compute_instance}/access"):
+            if capability in files.mig_minors:
+                yield f"nvidia-caps/nvidia-cap{files.mig_minors[capability]}"

@@ -9,12 +9,44 @@ from agent.errors import AgentError
 
 MIB = 1 << 20
 
+Defect = Literal["rows", "fabric"]
+"""A row of memory could not be remapped, or the NVSwitch fabric is not ready."""
+
 
 class NvmlError(AgentError):
     """The driver, or one GPU, refused a call."""
 
 
+class Driver(Struct, frozen=True):
+    version: str = ""
+    """Such as `570.86.15`."""
+    cuda: tuple[int, int] | None = None
+    """The newest CUDA that it supports, such as (12, 8)."""
+
+
+class Instance(Struct, frozen=True, kw_only=True):
+    """A MIG device: one compute instance, inside one GPU instance."""
+
+    uuid: str
+    parent: str
+    """The UUID of its GPU."""
+    gpu_instance: int
+    compute_instance: int
+    profile: str
+    """Such as `1g.5gb` or `1g.5gb+me`."""
+    placement: tuple[int, int] | None = None
+    """The first of its GPU's memory slices, and how many."""
+    memory_mib: int
+    gpu_slices: int
+    compute_slices: int
+    multiprocessors: int = 0
+    engines: dict[str, int] = {}
+    """By kind: `copy`, `decoder`, `encoder`, `jpeg` and `ofa`."""
+
+
 class Gpu(Struct, frozen=True, kw_only=True):
+    """Only the UUID is sure to be known. A fact that the driver does not tell is empty or 0."""
+
     uuid: str
     model: str
     pci_address: str
@@ -26,6 +58,20 @@ class Gpu(Struct, frozen=True, kw_only=True):
     reports_events: bool = True
     numa_node: int | None = None
     """NVML does not know it; it is filled in from sysfs."""
+    index: int = 0
+    architecture: str = ""
+    brand: str = ""
+    compute_capability: tuple[int, int] | None = None
+    driver: Driver = Driver()
+    mig_capable: bool = False
+    instances: tuple[Instance, ...] = ()
+    instance: Instance | None = None
+    """Set where this record stands for one instance; see `mig.with_instances`."""
+
+    @property
+    def position(self) -> tuple[str, int, int]:
+        """Sorts GPUs as CUDA's PCI_BUS_ID does, each before its instances."""
+        return self.pci_address, self.index, self.instance.gpu_instance if self.instance else -1
 
 
 class Reading(Struct, frozen=True, kw_only=True):
@@ -38,12 +84,18 @@ class Reading(Struct, frozen=True, kw_only=True):
     needs_reset: bool | None = None
     process_bytes: Mapping[int, int] = {}
     """GPU memory in use, by process ID."""
+    defects: Mapping[Defect, bool] = {}
+    uncorrected_errors: int | None = None
+    """Of its memory, since the driver was loaded or the GPU was reset."""
+    instances: Mapping[str, "Reading"] = {}
+    """By UUID. A process on an instance counts there, and not for the GPU."""
 
 
 class Link(Struct, frozen=True):
     """How two GPUs are connected."""
 
     nvlinks: int = 0
+    """Direct ones, or else as many as both have to an NVSwitch."""
     ancestor: int | None = None
     """NVML's level of their common PCIe ancestor, from 0 (one board) to 50 (across CPUs)."""
 
@@ -52,6 +104,8 @@ class GpuEvent(Struct, frozen=True):
     uuid: str
     kind: Literal["xid", "single_bit", "double_bit"]
     xid: int = 0
+    gpu_instance: int | None = None
+    compute_instance: int | None = None
 
 
 class Session(Protocol):

@@ -6,11 +6,13 @@ Times are `time.monotonic`, which runs on through a restart of the agent; a rebo
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent.plugins.vgpu.hardware import GpuEvent, Reading
+from agent.plugins.vgpu.hardware import Defect, GpuEvent, Reading
 from agent.plugins.vgpu.settings import HealthSettings
 
 XID_MEANINGS = {
+    46: "stopped processing",
     48: "double-bit ECC error",
+    62: "internal micro-controller halted",
     63: "memory row remapped",
     64: "memory row remapping failed",
     74: "NVLink error",
@@ -18,8 +20,21 @@ XID_MEANINGS = {
     92: "high rate of single-bit ECC errors",
     94: "contained ECC error",
     95: "uncontained ECC error",
+    110: "security fault",
     119: "GSP timeout",
     120: "GSP error",
+    136: "link training failed",
+    140: "unrecovered ECC error",
+    143: "initialisation failed",
+    155: "NVLink error",
+    156: "resource retirement",
+    158: "fatal timeout",
+}
+
+# These last for as long as the GPU reports them, and no `uncordon` clears one.
+DEFECT_REASONS: dict[Defect, str] = {
+    "rows": "a row of its memory could not be remapped; have the GPU replaced",
+    "fabric": "its NVSwitch fabric is not ready; see `systemctl status nvidia-fabricmanager`",
 }
 
 
@@ -45,7 +60,7 @@ def after_event(
         return fault  # the first grave event is the cause, and later ones are its effects
     if event.kind == "double_bit":
         return Fault(cause=XID_MEANINGS[48], grave=True, at=now, uncordons=uncordons)
-    if event.kind == "single_bit" or event.xid in settings.ignored_xids:
+    if event.kind == "single_bit" or settings.ignores(event.xid):
         return fault
     meaning = XID_MEANINGS.get(event.xid)
     cause = f"XID {event.xid} ({meaning})" if meaning else f"XID {event.xid}"

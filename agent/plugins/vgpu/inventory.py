@@ -1,15 +1,20 @@
 """Puts what is known of the GPUs into the words of the device model. Does no I/O."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from agent.devices.model import Allocation, Device, Inventory
+from agent.plugins.vgpu import mig
 from agent.plugins.vgpu.edits import CDI_KIND
+from agent.plugins.vgpu.hardware import Gpu
 from agent.plugins.vgpu.host import Host
-from agent.plugins.vgpu.partitioning import HIDDEN, Partition, idle_overrides, node_labels
+from agent.plugins.vgpu.labels import node_labels, product_of
+from agent.plugins.vgpu.partitioning import INTENDED, MIG_OFF, Partition, idle_overrides
+from agent.plugins.vgpu.room import Held, Room, held_by_gpu, room_on
 from agent.plugins.vgpu.settings import VgpuSettings
-from agent.plugins.vgpu.shares import held_without_limits
+from agent.plugins.vgpu.shares import library_of, record_of
 from agent.plugins.vgpu.state import GpuState
 
 T = TypeVar("T")
@@ -31,9 +36,12 @@ class InventoryBuilder:
         self._settings = settings
         self._gpu_state = gpu_state
         self._allocations = allocations
-        self._devices: dict[str, _LastCall[Device]] = defaultdict(lambda: _LastCall(device_of))
+        self._devices: dict[str, _LastCall[Device]] = {}
         self._advice_and_labels = _LastCall(self._describe_node)
-        self._held_without_limits = _LastCall(held_without_limits)
+        self._held = _LastCall(held_by_gpu)
+        self._rooms = _LastCall(_rooms)
+        self._missing_instances = _LastCall(self._judge_instances)
+        self._homes: dict[str, mig.Home] = {}
 
     def build(
         self,
@@ -44,34 +52,83 @@ class InventoryBuilder:
         notes: Sequence[str],
         standby: bool,
         pending: bool,
+        replicas: Mapping[str, int] | None = None,
+        awaits_spec: Callable[[str], bool] = lambda _uuid: False,
     ) -> Inventory:
         """`partitions` are by UUID, and are never changed in place. Empty `notes` are dropped."""
-        problem, gpu_state = host.limits_problem, self._gpu_state
-        spared = self._held_without_limits.get(self._allocations()) if problem else ()
-        devices = []
+        held = self._held.get(self._allocations())
+        rooms = self._rooms.get(partitions, held, replicas or {})
+        obstacles, replaced = self._missing_instances.get(partitions, held)
+        before, self._devices, devices = self._devices, {}, []
         for uuid, partition in partitions.items():
-            reason = gpu_state.unhealthy_reason(uuid)
-            if uuid in spared:
-                # A starting kubelet would fail its pods over a library that they never use.
-                obstacle = problem
-            else:
-                reason = reason or problem
-                obstacle = "waiting for its first answer" if uuid in gpu_state.unconfirmed else ""
-            devices.append(self._devices[uuid].get(partition, reason, obstacle, surplus))
+            if partition.left_out == MIG_OFF and uuid not in held:
+                continue
+            obstacle = obstacles.get(uuid, "")
+            if self._gpu_state.is_unconfirmed(uuid):
+                obstacle = "waiting for its first answer"
+            elif awaits_spec(uuid):
+                obstacle = "waiting for a CDI spec that names it"
+            last = self._devices[uuid] = before.get(uuid) or _LastCall(_device)
+            health = self._health(partition, host, held.get(uuid, ()))
+            devices.append(last.get(partition, health, obstacle, surplus, rooms.get(uuid)))
         hints, labels = self._advice_and_labels.get(partitions, host)
         return Inventory(
-            devices=tuple(devices),
+            devices=(*devices, *replaced),
             notes=(*filter(None, notes), *hints),
             labels=labels,
             standby=standby,
             pending=pending,
         )
 
+    def _health(self, partition: Partition, host: Host, held: Sequence[Held]) -> "_Health":
+        state, uuid = self._gpu_state, partition.gpu.uuid
+        problem = host.limits_problem if partition.partitioning.limited else ""
+        reason, grave = state.unhealthy_reason(uuid) or problem, state.is_grave(uuid)
+        spared: set[str] = set()
+        if reason and not grave:
+            # A starting kubelet must not fail a pod over a fault that passes, or over a library
+            # that the pod does not mount.
+            spared = {i for _, share in held for i in share.ids}
+            for allocation, share in held if problem else ():
+                if library_of(allocation) not in (None, *host.intact_libraries):
+                    spared.difference_update(share.ids)
+        evict = grave and self._settings.health.evict_on_grave_fault
+        return _Health(reason, state.fault(uuid), frozenset(spared), evict)
+
+    def _judge_instances(
+        self, partitions: Mapping[str, Partition], held: Mapping[str, Sequence[Held]]
+    ) -> tuple[dict[str, str], list[Device]]:
+        """Return the obstacles that MIG makes, and the held instances that have been replaced."""
+        gpus = {uuid: partition.gpu for uuid, partition in partitions.items()}
+        homes = {uuid: home for uuid, home in self._homes.items() if uuid in held}
+        replaced = []
+        for uuid in sorted(held.keys() - gpus.keys()):
+            allocation, share = held[uuid][0]
+            homes |= record.homes if (record := record_of(allocation)) else {}
+            if uuid in homes and (new := mig.successor(homes[uuid], gpus)):
+                why = (
+                    f"this MIG instance is gone, and {new.uuid} has its place on {new.parent}; "
+                    "its pods cannot start again, and are evicted"
+                )
+                gone = Device(name=uuid, resource=allocation.resource, terms=share.terms)
+                replaced.append(replace(gone, healthy=False, reason=why, evict_holders=True))
+        self._homes = homes | mig.homes_of(gpus.values())
+        return mig.obstacles(gpus, held, self._homes), replaced
+
     def _describe_node(
         self, by_uuid: Mapping[str, Partition], host: Host
     ) -> tuple[list[str], dict[str, str]]:
         partitions = list(by_uuid.values())
-        return list(advice(self._settings, partitions, host)), node_labels(partitions)
+        return list(advice(self._settings, partitions, host)), node_labels(
+            partitions, self._settings, host.machine
+        )
+
+
+class _Health(NamedTuple):
+    reason: str
+    fault: str
+    spared: frozenset[str]
+    evict: bool
 
 
 class _LastCall(Generic[T]):
@@ -90,13 +147,39 @@ class _LastCall(Generic[T]):
         return self._result
 
 
+def _rooms(
+    partitions: Mapping[str, Partition],
+    held: Mapping[str, Sequence[Held]],
+    replicas: Mapping[str, int],
+) -> dict[str, Room | None]:
+    return {
+        uuid: room_on(partitions[uuid], held[uuid], replicas) for uuid in held.keys() & partitions
+    }
+
+
+def _device(
+    partition: Partition, health: _Health, obstacle: str, surplus: Set[str], room: Room | None
+) -> Device:
+    device = device_of(partition, health.reason, obstacle, room.withheld if room else surplus)
+    if room and not (health.reason or obstacle):
+        why = f"pods from before this setting use the room of {len(room.withheld)} more slices"
+        device = replace(device, reason=why if room.withheld else "")
+    return replace(
+        device,
+        carried=room.carried if room else frozenset(),
+        spared=health.spared,
+        fault=health.fault,
+        evict_holders=health.evict and not device.healthy,
+    )
+
+
 def device_of(
     partition: Partition, unhealthy_reason: str, obstacle: str, surplus: Set[str]
 ) -> Device:
     """Describe one GPU.
 
     An `obstacle` keeps new pods off it and, unlike an `unhealthy_reason`, costs its holders
-    nothing. `surplus` are the virtual IDs of legacy mode that no slice is left for.
+    nothing. `surplus` are the free IDs that no slice is left for.
     """
     gpu, ids, reason = partition.gpu, partition.ids, partition.left_out
     withheld: tuple[str, ...] = ()
@@ -114,11 +197,17 @@ def device_of(
         withheld=withheld,
         healthy=not unhealthy_reason,
         reason=unhealthy_reason or reason,
-        terms="left out" if partition.left_out else str(partition.partitioning),
+        terms="left out" if partition.left_out else partition.partitioning.terms(gpu.uuid),
         numa_nodes=() if gpu.numa_node is None else (gpu.numa_node,),
-        description=f"{gpu.model}, {gpu.memory_mib} MiB, {gpu.pci_address}",
-        aliases=(gpu.pci_address,),
+        description=_description(gpu),
+        aliases=(gpu.pci_address,) if gpu.pci_address and not gpu.instance else (),
+        parent=gpu.instance.parent if gpu.instance else "",
     )
+
+
+def _description(gpu: Gpu) -> str:
+    memory = f"{gpu.memory_mib} MiB" if gpu.memory_mib else ""
+    return ", ".join(filter(None, (product_of(gpu), memory, gpu.pci_address)))
 
 
 def advice(settings: VgpuSettings, partitions: Sequence[Partition], host: Host) -> Iterator[str]:
@@ -128,23 +217,34 @@ def advice(settings: VgpuSettings, partitions: Sequence[Partition], host: Host) 
         yield f"no GPU is served: {host.limits_problem}"
     elif host.limits_warning:
         yield host.limits_warning
-    if not settings.limit_library and any(partition.partitioning.split > 1 for partition in served):
+    shared = [partition.gpu for partition in served if partition.partitioning.split > 1]
+    if any(gpu.instance for gpu in shared):
+        yield "slices of a MIG instance only time-share: any container can take all of its memory"
+    if not settings.limit_library and not all(gpu.instance for gpu in shared):
         yield (
             "slices only time-share: any container can take all of a GPU's memory; "
             "set plugins.vgpu.limitLibrary to limit them"
         )
     for partition in partitions:
-        if partition.left_out and partition.left_out != HIDDEN:
+        if partition.left_out and partition.left_out not in INTENDED:
             yield f"{partition.gpu.uuid} is left out: {partition.left_out}"
     yield from idle_overrides(settings, [partition.gpu for partition in partitions])
     if deaf := [partition.gpu.uuid for partition in served if not partition.gpu.reports_events]:
         yield f"no XID events from {', '.join(deaf)}; only probes can find a fault there"
-    if settings.device_list_strategy == "cdi" and (
-        unnamed := [
-            partition.gpu.uuid for partition in served if partition.gpu.uuid not in host.cdi_specs
-        ]
+    yield from host.stale_specs
+    if (
+        settings.device_list_strategy == "cdi"
+        and not settings.generate_cdi_spec
+        and (
+            unnamed := [
+                partition.gpu.uuid
+                for partition in served
+                if partition.gpu.uuid not in host.cdi_specs
+            ]
+        )
     ):
         yield (
             f"no CDI spec of kind {CDI_KIND} names {', '.join(unnamed)}, so containers cannot "
-            "start there; run `nvidia-ctk cdi generate --output /var/run/cdi/nvidia.yaml`"
+            "start there; run `nvidia-ctk cdi generate --output /var/run/cdi/nvidia.yaml`, "
+            "or set plugins.vgpu.generateCdiSpec"
         )

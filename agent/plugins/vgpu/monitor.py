@@ -1,24 +1,26 @@
 """Keeps NVML open, probes each GPU and listens for events, all on threads of their own.
 
-Each GPU has its own serial executor, so one that hangs or fails delays no other. NVML is opened
-anew when no GPU answers, which is how a reloaded driver looks.
+Each GPU takes one call at a time, so one that hangs or fails delays no other. NVML is opened anew
+when every GPU refuses, which is how a reloaded driver looks. It stays open while a GPU is only
+slow: closing it would let a cold GPU go cold again.
 """
 
 import asyncio
 import contextlib
 import threading
-from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import NoReturn, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import structlog
 from msgspec.structs import replace
 
 from agent.aio.backoff import Backoff
-from agent.aio.threads import SerialExecutor, in_thread
+from agent.aio.threads import in_thread
 from agent.aio.topic import Wakeup
 from agent.notice import Notice
+from agent.plugins.vgpu.calls import calls
 from agent.plugins.vgpu.hardware import Gpu, GpuEvent, Nvml, NvmlError, Reading, Session
 from agent.plugins.vgpu.placement import Links
 from agent.telemetry.metrics import Metrics
@@ -27,11 +29,12 @@ log = structlog.get_logger()
 
 T = TypeVar("T")
 
-CALL_SECONDS = 5.0
+CALL_SECONDS = 15.0  # a cold GPU takes 6 s to answer, and a busy driver can stall for as long
 SLOW_CALL_SECONDS = 30.0  # opening NVML, or mapping the links, takes seconds per GPU at worst
 STRAGGLER_SECONDS = 1.0  # how long the GPUs that have answered wait for the others
 WAIT_SECONDS = 2.0  # a wait for events cannot be cancelled, so a shutdown takes up to this long
 EVENT_GAP_SECONDS = 0.005  # lets an event's effect reach kubelet first, and tames a storm
+LINK_XIDS = {74, *range(144, 151), 155, 156}  # after these, links may be down
 
 
 class Listener(Protocol):
@@ -57,13 +60,12 @@ class Monitor:
         self._metrics = metrics
         self._sysfs = sysfs
         self._interval = interval
-        self._executors: dict[int | str, SerialExecutor] = defaultdict(
-            lambda: SerialExecutor("nvml")
-        )
+        self._unfinished: set[asyncio.Future[Any]] = set()
         self._gpus: dict[int, Gpu] = {}  # by index, which holds until NVML is closed
         self._probe_now = Wakeup()
         self._watched = asyncio.Event()  # set once a GPU of the open NVML reports events
-        self._closing: asyncio.Future[None] | None = None
+        self._links_due = Wakeup()
+        self._linked: dict[int, object] = {}  # the GPUs that answer, with the state of their fabric
 
     async def run(self) -> NoReturn:
         """Work until cancelled, and then start to let the driver go."""
@@ -77,44 +79,63 @@ class Monitor:
                 try:
                     await self._watch(session)
                 finally:
-                    self._close(session)
-                await self.closed()
+                    closing = self._close(session)
+                await asyncio.shield(closing)
             await asyncio.sleep(backoff.next())
 
     async def closed(self) -> None:
-        """Wait until the driver has been let go. A hung call can put that off for ever."""
-        if self._closing:
-            await asyncio.shield(self._closing)
+        """Wait until the driver has been let go, also by the plugins from before a reload.
+
+        A hung call can put that off for ever.
+        """
+        while closing := calls().closing:
+            await asyncio.wait(closing)
 
     async def _open(self) -> Session:
         def close_unwanted(late: asyncio.Future[Session]) -> None:
             if not late.exception():
                 self._close(late.result())
 
-        opening = in_thread(self._nvml.open, name="nvml-open")
+        silence = asyncio.get_running_loop().call_later(
+            SLOW_CALL_SECONDS,
+            lambda: self._listener.on_scan(
+                set(), {}, "the NVIDIA driver does not answer; see dmesg"
+            ),
+        )
         try:
-            await asyncio.wait([opening], timeout=SLOW_CALL_SECONDS)
-            if not opening.done():
-                self._listener.on_scan(set(), {}, "the NVIDIA driver does not answer; see dmesg")
-            return await asyncio.shield(opening)
-        except asyncio.CancelledError:
-            opening.add_done_callback(close_unwanted)
-            raise
+            opening = await calls().start("open", self._nvml.open, name="nvml-open")
+            try:
+                return await asyncio.shield(opening)
+            except asyncio.CancelledError:
+                opening.add_done_callback(close_unwanted)
+                raise
+        finally:
+            silence.cancel()
 
-    def _close(self, session: Session) -> None:
-        self._closing = in_thread(session.close, name="nvml-close")
+    def _close(self, session: Session) -> asyncio.Future[None]:
+        """Close it once its last call has returned, without spending a thread on the wait."""
+        closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        closed.add_done_callback(calls().closing.discard)
+        calls().closing.add(closed)
+
+        def close(_: object) -> None:
+            closing = in_thread(session.close, name="nvml-close")
+            closing.add_done_callback(lambda _: closed.set_result(None))
+
+        asyncio.gather(*self._unfinished, return_exceptions=True).add_done_callback(close)
+        return closed
 
     async def _watch(self, session: Session) -> None:
-        """Probe until no GPU answers."""
-        self._gpus = {}
+        """Probe until every GPU refuses."""
+        self._gpus, self._linked = {}, {}
         self._watched.clear()
-        mapped: set[int] = set()
         async with asyncio.TaskGroup() as group:
-            beside = [group.create_task(self._listen(session))]
-            while answered := await self._scan(session):
-                if not answered <= mapped:
-                    mapped |= answered
-                    beside.append(group.create_task(self._map_links(session, sorted(answered))))
+            beside = [group.create_task(job(session)) for job in (self._listen, self._map_links)]
+            mapped: dict[int, object] = {}
+            while await self._scan(session) or self._unfinished:
+                if self._linked != mapped:
+                    mapped = dict(self._linked)
+                    self._links_due.set()
                 await self._probe_now.wait(self._interval)
             for task in beside:
                 task.cancel()
@@ -162,21 +183,25 @@ class Monitor:
         try:
             self._gpus[index], reading = await self._call(index, look, CALL_SECONDS)
         except NvmlError as error:
+            self._linked.pop(index, None)
             return str(error)
+        self._linked[index] = reading.defects.get("fabric")
         if self._gpus[index].reports_events:
             self._watched.set()
         self._listener.on_probe(self._gpus[index], reading)
         return ""
 
-    async def _map_links(self, session: Session, indexes: list[int]) -> None:
-        try:
-            links = await self._call("links", lambda: session.links(indexes), SLOW_CALL_SECONDS)
-        except NvmlError as error:
-            log.warning("gpu links unknown; placing by numa node alone", error=str(error))
-            return
-        self._listener.on_links(
-            {frozenset(self._gpus[i].uuid for i in pair): link for pair, link in links.items()}
-        )
+    async def _map_links(self, session: Session) -> None:
+        while await self._links_due.wait():
+            ask = partial(session.links, sorted(self._linked))
+            try:
+                links = await self._call("links", ask, SLOW_CALL_SECONDS)
+            except NvmlError as error:
+                log.warning("gpu links unknown; placing by numa node alone", error=str(error))
+                continue
+            self._listener.on_links(
+                {frozenset(self._gpus[i].uuid for i in pair): link for pair, link in links.items()}
+            )
 
     async def _listen(self, session: Session) -> None:
         stopped = threading.Event()
@@ -195,6 +220,8 @@ class Monitor:
                 try:
                     if event := await in_thread(next_event, name="nvml-events"):
                         self._listener.on_event(event)
+                        if event.xid in LINK_XIDS:
+                            self._links_due.set()
                     await asyncio.sleep(EVENT_GAP_SECONDS)
                 except NvmlError as error:
                     # The error does not say which GPU is at fault; a probe does.
@@ -204,9 +231,13 @@ class Monitor:
         finally:
             stopped.set()
 
-    async def _call(self, executor: int | str, call: Callable[[], T], deadline: float) -> T:
+    async def _call(self, key: int | str, call: Callable[[], T], deadline: float) -> T:
         try:
-            return await self._executors[executor].call(call, deadline=deadline)
+            running = await calls().start(key, call, name="nvml", deadline=deadline)
+            self._unfinished.add(running)
+            running.add_done_callback(self._unfinished.discard)
+            async with asyncio.timeout(deadline):
+                return await asyncio.shield(running)
         except TimeoutError:
             raise NvmlError(f"a call has hung for over {deadline:g} s") from None
 

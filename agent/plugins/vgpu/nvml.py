@@ -8,15 +8,14 @@ import _ctypes
 import contextlib
 import ctypes
 import threading
-from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
-from agent.plugins.vgpu.hardware import MIB, Gpu, GpuEvent, Link, NvmlError, Reading, Session
-from agent.plugins.vgpu.settings import PciAddress
+from msgspec.structs import replace
 
-T = TypeVar("T")
+from agent.plugins.vgpu.hardware import Gpu, GpuEvent, Instance, Link, NvmlError, Reading, Session
+from agent.plugins.vgpu.nvml_queries import SWITCH, Queries
 
 LIBRARY = "libnvidia-ml.so.1"
 EVENT_KINDS: dict[int, Literal["xid", "single_bit", "double_bit"]] = {
@@ -24,8 +23,7 @@ EVENT_KINDS: dict[int, Literal["xid", "single_bit", "double_bit"]] = {
     0x2: "double_bit",
     0x8: "xid",
 }
-# Reset, reboot, drain and reset, bus reset, system reboot. The rest concern only the fabric.
-RESET_ACTIONS = {1, 2, 4, 6, 7}
+NO_INSTANCE = 0xFFFFFFFF
 
 
 class _Library:
@@ -79,7 +77,10 @@ class SystemNvml:
 class _Session:
     def __init__(self, nvml: Any, cleanup: contextlib.ExitStack) -> None:
         self._nvml = nvml
+        self._queries = Queries(nvml)
         self._cleanup = cleanup
+        self._gpus: dict[int, Gpu] = {}  # as last described, by index
+        self._instances: dict[int, list[tuple[Instance, Any]]] = {}  # with their handles
         self._idle = threading.Condition()
         self._calls = 0
         self._closing = False
@@ -96,32 +97,25 @@ class _Session:
         with self._calling() as nvml:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
             uuid = nvml.nvmlDeviceGetUUID(handle)
-            return Gpu(
-                uuid=uuid,
-                model=nvml.nvmlDeviceGetName(handle),
-                pci_address=self._address(handle),
-                memory_mib=nvml.nvmlDeviceGetMemoryInfo(handle).total // MIB,
-                minor=self._optional(nvml.nvmlDeviceGetMinorNumber, handle),
-                mig=self._in_mig_mode(handle),
+            gpu, mode = self._gpus.get(index), self._queries.mig_mode(handle)
+            # A change of MIG mode can change the minor number.
+            same = gpu and (gpu.uuid, gpu.mig) == (uuid, bool(mode))
+            if not (gpu and same and gpu.model and gpu.pci_address):
+                gpu = self._queries.identify(handle, uuid, index)
+            self._instances[index] = list(self._queries.instances(handle, gpu)) if mode else []
+            self._gpus[index] = gpu = replace(
+                gpu,
+                mig=bool(mode),
+                mig_capable=mode is not None,
+                instances=tuple(each for each, _ in self._instances[index]),
                 reports_events=self._watch(handle, uuid),
             )
+            return gpu
 
     def read(self, index: int) -> Reading:
         with self._calling() as nvml:
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            rates = self._optional(nvml.nvmlDeviceGetUtilizationRates, handle)
-            processes = [
-                *(self._optional(nvml.nvmlDeviceGetGraphicsRunningProcesses_v3, handle) or ()),
-                *(self._optional(nvml.nvmlDeviceGetComputeRunningProcesses_v3, handle) or ()),
-            ]
-            return Reading(
-                memory_used_bytes=nvml.nvmlDeviceGetMemoryInfo(handle).used,
-                utilization_percent=None if rates is None else rates.gpu,
-                temperature_celsius=self._optional(nvml.nvmlDeviceGetTemperature, handle, 0),
-                power_milliwatts=self._optional(nvml.nvmlDeviceGetPowerUsage, handle),
-                needs_reset=self._optional(self._needs_reset, handle),
-                process_bytes={p.pid: p.usedGpuMemory for p in processes if p.usedGpuMemory},
-            )
+            return self._queries.read(handle, self._instances.get(index, ()))
 
     def links(self, indexes: Sequence[int]) -> Mapping[tuple[int, int], Link]:
         with self._calling() as nvml:
@@ -129,13 +123,14 @@ class _Session:
             for index in indexes:
                 with contextlib.suppress(nvml.NVMLError):
                     handle = nvml.nvmlDeviceGetHandleByIndex(index)
-                    addresses[index] = self._address(handle)
-                    handles[index], peers[index] = handle, self._nvlink_peers(handle)
+                    addresses[index] = self._queries.address(handle)
+                    handles[index], peers[index] = handle, self._queries.nvlink_peers(handle)
             for a, b in combinations(handles, 2):
                 ancestor = None
                 with contextlib.suppress(nvml.NVMLError):
                     ancestor = nvml.nvmlDeviceGetTopologyCommonAncestor(handles[a], handles[b])
-                links[a, b] = Link(peers[a][addresses[b]], ancestor)
+                switched = min(peers[a][SWITCH], peers[b][SWITCH])
+                links[a, b] = Link(peers[a][addresses[b]] or switched, ancestor)
             return links
 
     def wait(self, seconds: float) -> GpuEvent | None:
@@ -148,7 +143,9 @@ class _Session:
                 return None
             # A GPU that has fallen off the bus can no longer be asked for its name.
             uuid = self._watched.get(_pointer(event.device)) or nvml.nvmlDeviceGetUUID(event.device)
-            return GpuEvent(uuid, EVENT_KINDS[event.eventType], event.eventData)
+            ids = (event.gpuInstanceId, event.computeInstanceId)
+            named = (None if number == NO_INSTANCE else number for number in ids)
+            return GpuEvent(uuid, EVENT_KINDS[event.eventType], event.eventData, *named)
 
     def close(self) -> None:
         with self._idle:
@@ -177,24 +174,6 @@ class _Session:
                 self._calls -= 1
                 self._idle.notify()
 
-    def _optional(self, call: Callable[..., T], *arguments: object) -> T | None:
-        """Make a call that a GPU in good health may refuse, or an older library may lack."""
-        try:
-            return call(*arguments)
-        except (self._nvml.NVMLError_GpuIsLost, self._nvml.NVMLError_ResetRequired):
-            raise
-        except self._nvml.NVMLError:
-            return None
-
-    def _address(self, handle: Any) -> str:
-        return str(PciAddress.parse(self._nvml.nvmlDeviceGetPciInfo(handle).busId))
-
-    def _in_mig_mode(self, handle: Any) -> bool:
-        try:
-            return bool(self._nvml.nvmlDeviceGetMigMode(handle)[0])
-        except (self._nvml.NVMLError_NotSupported, self._nvml.NVMLError_FunctionNotFound):
-            return False
-
     def _watch(self, handle: Any, uuid: str) -> bool:
         if self._events is not None and self._watched.get(_pointer(handle)) != uuid:
             with contextlib.suppress(self._nvml.NVMLError):
@@ -202,21 +181,6 @@ class _Session:
                     self._nvml.nvmlDeviceRegisterEvents(handle, mask, self._events)
                     self._watched[_pointer(handle)] = uuid
         return _pointer(handle) in self._watched
-
-    def _needs_reset(self, handle: Any) -> bool | None:
-        field = self._nvml.NVML_FI_DEV_GET_GPU_RECOVERY_ACTION
-        (action,) = self._nvml.nvmlDeviceGetFieldValues(handle, [field])
-        return None if action.nvmlReturn else action.value.uiVal in RESET_ACTIONS
-
-    def _nvlink_peers(self, handle: Any) -> Counter[str]:
-        peers: Counter[str] = Counter()
-        for link in range(self._nvml.NVML_NVLINK_MAX_LINKS):
-            # The far end of a link to a switch may have no PCI address.
-            with contextlib.suppress(self._nvml.NVMLError, ValueError):
-                if self._nvml.nvmlDeviceGetNvLinkState(handle, link):
-                    remote = self._nvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link)
-                    peers[PciAddress.parse(remote.busId)] += 1
-        return peers
 
 
 def _pointer(handle: Any) -> int | None:

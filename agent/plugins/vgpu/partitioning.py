@@ -7,11 +7,17 @@ from fnmatch import fnmatchcase
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from agent.plugins.vgpu.hardware import Gpu
-from agent.plugins.vgpu.settings import Override, VgpuSettings
+from agent.plugins.vgpu.mig import ID_PREFIX, plain_profile
+from agent.plugins.vgpu.settings import MIG_RESOURCE_PREFIX, Override, VgpuSettings
 
 HIDDEN = "hidden by plugins.vgpu.overrides"
+AS_INSTANCES = "in MIG mode; its instances are served"
+MIG_OFF = "a MIG instance, and plugins.vgpu.migStrategy is none"
+INTENDED = (HIDDEN, AS_INSTANCES, MIG_OFF)
+"""The reasons for leaving a GPU out that need no warning."""
 
 _DASHED_ID = re.compile(r"(GPU-[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-[0-9]+")
 
@@ -32,6 +38,10 @@ class Partitioning(Struct, frozen=True, rename="camel"):
         # The library reads 0 as "no limit".
         return max(1, min(100, _scale(slices * 100, self.core_scaling) // self.split))
 
+    def terms(self, uuid: str) -> str:
+        """Describe it as the partitioning of this GPU or instance."""
+        return str(self).replace("GPU", "instance") if uuid.startswith(ID_PREFIX) else str(self)
+
     def __str__(self) -> str:
         words = "a whole GPU" if self.split == 1 else f"{self.split} slices"
         if self.limited:
@@ -47,7 +57,7 @@ def _scale(amount: int, factor: float) -> int:
 
 
 class Partition(Struct, frozen=True):
-    """One GPU under the settings."""
+    """One GPU, or one MIG instance, under the settings."""
 
     gpu: Gpu
     resource: str
@@ -60,7 +70,7 @@ class Partition(Struct, frozen=True):
 def partition_gpu(gpu: Gpu, settings: VgpuSettings) -> Partition:
     # Each key comes from the most specific override that sets it; of two alike, from the later.
     matching = [override for override in settings.overrides if matches(override, gpu)]
-    matching.sort(key=lambda override: (bool(override.uuid), bool(override.pci_address)))
+    matching.sort(key=lambda override: _specificity(override, gpu))
 
     def setting(key: str) -> Any:
         values = (getattr(source, key, None) for source in (*reversed(matching), settings))
@@ -70,18 +80,63 @@ def partition_gpu(gpu: Gpu, settings: VgpuSettings) -> Partition:
         setting("split_count"),
         setting("memory_scaling"),
         setting("core_scaling"),
-        limited=settings.limit_library is not None,
+        # The hardware limits an instance, and the library is not made for one.
+        limited=settings.limit_library is not None and not gpu.instance,
         remapped=settings.legacy_preferred,
     )
-    left_out = HIDDEN if setting("hidden") else unfit(gpu, partitioning)
+    resource = setting("resource_name")
+    if gpu.instance and settings.mig_strategy == "mixed":
+        # A name for all of a GPU would put its different profiles under one resource.
+        names = [o.resource_name for o in matching if o.resource_name and _specificity(o, gpu) > 2]
+        resource = names[-1] if names else MIG_RESOURCE_PREFIX + plain_profile(gpu.instance.profile)
+    left_out = HIDDEN if setting("hidden") else _by_mig(gpu, settings) or unfit(gpu, partitioning)
     ids = () if left_out else slice_ids(gpu.uuid, partitioning.split)
-    return Partition(gpu, str(setting("resource_name")), partitioning, ids, left_out)
+    return Partition(gpu, str(resource), partitioning, ids, left_out)
+
+
+def one_kind_each(partitions: Iterable[Partition]) -> list[Partition]:
+    """Apply the MIG strategy `single`: a resource with instances has only the commonest profile."""
+    partitions = list(partitions)
+    profiles = Counter(
+        (each.resource, each.gpu.instance.profile)
+        for each in partitions
+        if each.ids and each.gpu.instance
+    )
+    chosen = dict(kind for kind, _ in reversed(profiles.most_common()))
+
+    def judge(each: Partition) -> Partition:
+        profile = each.gpu.instance.profile if each.gpu.instance else "a whole GPU"
+        if not each.ids or chosen.get(each.resource, profile) == profile:
+            return each
+        why = (
+            f"it is {profile}, and with migStrategy single {each.resource} means "
+            f"{chosen[each.resource]}; use mixed, or give it a resourceName in an override"
+        )
+        return replace(each, ids=(), left_out=why)
+
+    return list(map(judge, partitions))
+
+
+def _by_mig(gpu: Gpu, settings: VgpuSettings) -> str:
+    if settings.mig_strategy == "none":
+        return MIG_OFF if gpu.instance else ""
+    if gpu.mig and not gpu.instances:
+        return "in MIG mode without instances; make some with mig-parted"
+    return AS_INSTANCES if gpu.mig else ""
 
 
 def unfit(gpu: Gpu, partitioning: Partitioning) -> str:
     """Say why the GPU cannot be partitioned like this, if it cannot."""
     if gpu.mig:
-        return "in MIG mode, which is not served; `nvidia-smi -mig 0` switches it off"
+        return "in MIG mode; set plugins.vgpu.migStrategy, or run `nvidia-smi -mig 0`"
+    if gpu.instance and gpu.instance.compute_slices < gpu.instance.gpu_slices:
+        return (
+            f"{gpu.instance.profile} is only a part of its GPU instance, whose memory it shares; "
+            "make one compute instance that fills it"
+        )
+    if not gpu.memory_mib:
+        needed = partitioning.limited and partitioning.split > 1
+        return "it does not tell its memory, which limits need; serve it whole" if needed else ""
     if partitioning.slice_mib(gpu.memory_mib) == 0:
         return (
             f"a slice would have 0 MiB ({gpu.memory_mib} MiB x {partitioning.memory_scaling:g} / "
@@ -91,12 +146,25 @@ def unfit(gpu: Gpu, partitioning: Partitioning) -> str:
 
 
 def matches(override: Override, gpu: Gpu) -> bool:
+    """An override that selects a GPU selects its instances too."""
+    instance = gpu.instance
     if override.uuid:
-        return override.uuid.lower() == gpu.uuid.lower()
+        uuids = (gpu.uuid, instance.parent) if instance else (gpu.uuid,)
+        return override.uuid.lower() in map(str.lower, uuids)
+    if override.mig_profile:
+        wanted = plain_profile(override.mig_profile.lower())
+        return instance is not None and fnmatchcase(plain_profile(instance.profile), wanted)
     if override.model:
         names = (gpu.model, product_label(gpu.model))
         return any(fnmatchcase(name.lower(), override.model.lower()) for name in names)
     return override.pci_address == gpu.pci_address
+
+
+def _specificity(override: Override, gpu: Gpu) -> int:
+    """Model, address, the GPU's UUID; and above 2, an instance's profile and its UUID."""
+    if override.uuid:
+        return 4 if gpu.instance and override.uuid.lower() == gpu.uuid.lower() else 2
+    return 3 if override.mig_profile else int(bool(override.pci_address))
 
 
 def idle_overrides(settings: VgpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]:
@@ -104,10 +172,13 @@ def idle_overrides(settings: VgpuSettings, gpus: Sequence[Gpu]) -> Iterator[str]
     for position, override in enumerate(settings.overrides):
         if gpus and not any(matches(override, gpu) for gpu in gpus):
             key = "uuid" if override.uuid else "model" if override.model else "pci_address"
-            found = ", ".join(sorted({getattr(gpu, key) for gpu in gpus}))
+            wanted, found = getattr(override, key), {getattr(gpu, key) for gpu in gpus}
+            if override.mig_profile:
+                wanted = override.mig_profile
+                found = {gpu.instance.profile for gpu in gpus if gpu.instance}
             yield (
-                f"plugins.vgpu.overrides[{position}] matches no GPU: there is no "
-                f"{getattr(override, key)!r} here (found: {found}); correct or remove it"
+                f"plugins.vgpu.overrides[{position}] matches no GPU: there is no {wanted!r} here "
+                f"(found: {', '.join(sorted(found)) or 'none'}); correct or remove it"
             )
 
 
@@ -132,21 +203,3 @@ def slice_number(device_id: str) -> int:
 def product_label(model: str) -> str:
     words = re.sub(r"[^A-Za-z0-9._ -]", "", model).split()
     return "-".join(words)[:63].strip("-_.")
-
-
-def node_labels(partitions: Iterable[Partition]) -> dict[str, str]:
-    """Describe the served GPUs. A label has one value, so the commonest kind stands for all."""
-    served = [partition for partition in partitions if partition.ids]
-    if not served:
-        return {}
-    kinds = Counter(
-        (partition.gpu.model, partition.gpu.memory_mib, partition.partitioning.split)
-        for partition in served
-    )
-    (model, memory_mib, split), _ = kinds.most_common(1)[0]
-    return {
-        "nvidia.com/gpu.product": product_label(model),
-        "nvidia.com/gpu.memory": str(memory_mib),
-        "nvidia.com/gpu.count": str(sum(partition.gpu.model == model for partition in served)),
-        "nvidia.com/gpu.replicas": str(split),
-    }

@@ -36,7 +36,7 @@ class Placement:
     """The slices of one resource."""
 
     def __init__(self, partitions: Iterable[Partition], links: Links, policy: str) -> None:
-        self._partitions = sorted(partitions, key=lambda partition: partition.gpu.pci_address)
+        self._partitions = sorted(partitions, key=lambda partition: partition.gpu.position)
         self._pack = policy == "pack"
         self._position = {
             i: at for at, partition in enumerate(self._partitions) for i in partition.ids

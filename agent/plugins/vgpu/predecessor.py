@@ -4,6 +4,7 @@ import asyncio
 import socket
 import time
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from agent.aio.topic import Wakeup
@@ -11,6 +12,7 @@ from agent.host.watch import watch_directory
 
 SOCKETS = ("nvidia-gpu.sock", "nvidia-gpu.shared.sock")
 RESOURCES = ("nvidia.com/gpu", "nvidia.com/gpu.shared")
+MIG_SOCKETS = "nvidia-mig-*.sock"
 RETURN_SECONDS = 5  # for a plugin to make its socket again after kubelet has deleted it
 LISTEN_SECONDS = 1  # for a socket that has just been made to start listening
 STANDBY_POLL_SECONDS = 0.2  # a plugin that is killed leaves its socket, so inotify says nothing
@@ -19,12 +21,15 @@ STANDBY_POLL_SECONDS = 0.2  # a plugin that is killed leaves its socket, so inot
 class PredecessorWatch:
     """While it runs, it calls `changed` whenever the other plugin comes or goes."""
 
-    def __init__(self, directory: Path, interval: float, changed: Callable[[], None]) -> None:
+    def __init__(
+        self, directory: Path, interval: float, changed: Callable[[], None], *, mig: bool = False
+    ) -> None:
         self.socket = ""
         """The name of the socket on which the other plugin serves, if there is one."""
         self._directory = directory
         self._interval = interval
         self._changed = changed
+        self._mig = mig
 
     @property
     def note(self) -> str:
@@ -37,13 +42,13 @@ class PredecessorWatch:
 
     def look(self) -> None:
         """Find out whether the other plugin serves now, whatever was seen before."""
-        self.socket = find_predecessor(self._directory, "")
+        self.socket = find_predecessor(self._directory, "", mig=self._mig)
 
     async def run(self) -> None:
         due = Wakeup()
 
         def on_change(name: str | None) -> None:
-            if name is None or name in SOCKETS:
+            if name is None or name in SOCKETS or fnmatchcase(name, MIG_SOCKETS):
                 due.set()
 
         async with asyncio.TaskGroup() as group:
@@ -53,14 +58,16 @@ class PredecessorWatch:
                 # A socket appears a moment before it listens, so each change gets a second look.
                 soon = woken or self.socket
                 woken = await due.wait(STANDBY_POLL_SECONDS if soon else self._interval)
-                if (found := find_predecessor(self._directory, self.socket)) != self.socket:
+                found = find_predecessor(self._directory, self.socket, mig=self._mig)
+                if found != self.socket:
                     self.socket = found
                     self._changed()
 
 
-def find_predecessor(directory: Path, previous: str) -> str:
+def find_predecessor(directory: Path, previous: str, *, mig: bool = False) -> str:
     """Return the name of the socket that answers, or "". `previous` is the last result."""
-    for name in SOCKETS:
+    by_profile = sorted(path.name for path in directory.glob(MIG_SOCKETS)) if mig else ()
+    for name in (*SOCKETS, *by_profile):
         if _answers(directory / name):
             return name
     return previous if previous and _may_return(directory, previous) else ""

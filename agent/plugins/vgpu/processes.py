@@ -7,7 +7,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from agent.aio.threads import SerialExecutor
+from agent.plugins.vgpu.calls import calls
 from agent.plugins.vgpu.hardware import Reading
 
 PROC_SECONDS = 5.0  # reading procfs can hang on a process that is stuck in the kernel
@@ -29,15 +29,16 @@ class ProcessOwners:
     def __init__(self, proc: Path) -> None:
         self.by_pid: dict[int, Owner] = {}
         self._proc = proc
-        self._executor = SerialExecutor("vgpu-proc")
 
     async def update(self, readings: Iterable[Reading]) -> None:
         pids = {pid for reading in readings for pid in reading.process_bytes}
         self.by_pid = {pid: owner for pid, owner in self.by_pid.items() if pid in pids}
         if new := pids - self.by_pid.keys():
             with contextlib.suppress(TimeoutError):
-                self.by_pid |= await self._executor.call(
-                    lambda: {pid: owner_of(self._proc, pid) for pid in new}, deadline=PROC_SECONDS
+                self.by_pid |= await calls().call(
+                    "vgpu-proc",
+                    lambda: {pid: owner_of(self._proc, pid) for pid in new},
+                    deadline=PROC_SECONDS,
                 )
 
 

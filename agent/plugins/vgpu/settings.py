@@ -1,16 +1,20 @@
 """The `plugins.vgpu` section."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from msgspec import Meta
 
 from agent.devices.plugin import PluginSection
+from agent.plugins.vgpu.library import library_problem, library_warning
 from agent.settings.types import Duration, ResourceName, Section, SettingError
 
 MAX_SPLIT = 65536  # about as many IDs as fit into the one message that kubelet accepts
 MAX_SCALING = MAX_SPLIT  # at which the thinnest slice is promised its whole GPU
+MIG_RESOURCE_PREFIX = "nvidia.com/mig-"
+IGNORED_XIDS = (13, 31, 43, 45, 63, 68, 94, 109)
 
 
 class PciAddress(str):
@@ -25,7 +29,9 @@ class PciAddress(str):
 
 
 class Override(Section, frozen=True):
-    uuid: Annotated[str | None, Meta(description="Selects one GPU: `GPU-…`.")] = None
+    uuid: Annotated[
+        str | None, Meta(description="Selects one GPU or instance: `GPU-…` or `MIG-…`.")
+    ] = None
     pci_address: Annotated[PciAddress | None, Meta(description="Selects one GPU by slot.")] = None
     model: Annotated[
         str | None, Meta(description="Selects GPUs by name, in any case; `*` is a wildcard.")
@@ -45,34 +51,60 @@ class Override(Section, frozen=True):
         Meta(description="Above 1 overcommits cores."),
     ] = None
     hidden: Annotated[bool | None, Meta(description="Keep these GPUs from Kubernetes.")] = None
+    mig_profile: Annotated[
+        str | None, Meta(description="Selects MIG instances by profile, such as `1g.5gb`.")
+    ] = None
 
     def __post_init__(self) -> None:
-        if sum(map(bool, (self.uuid, self.pci_address, self.model))) != 1:
+        if sum(map(bool, (self.uuid, self.pci_address, self.model, self.mig_profile))) != 1:
             raise SettingError(
-                "uuid", "an override needs exactly one of uuid, pciAddress and model"
+                "uuid",
+                "an override needs exactly one of uuid, pciAddress and model, or a migProfile",
             )
 
 
 class HealthSettings(Section, frozen=True):
     ignored_xids: Annotated[
-        tuple[int, ...], Meta(description="XIDs that are an application's fault; only counted.")
-    ] = (13, 31, 43, 45, 68, 109)
+        tuple[int, ...], Meta(description="XIDs that harm only one application; only counted.")
+    ] = IGNORED_XIDS
     grave_xids: Annotated[
         tuple[int, ...], Meta(description="XIDs that last until a reset, a reboot or `uncordon`.")
-    ] = (48, 64, 74, 79, 95, 119, 120)
+    ] = (46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158)
     quiet_period: Annotated[
         Duration, Meta(description="Any other XID passes after this long without a new one.")
     ] = Duration(60)
     probe_interval: Annotated[
         Duration, Meta(description="How often each GPU is probed and its metrics are read.")
     ] = Duration(10)
+    evict_on_grave_fault: Annotated[
+        bool, Meta(description="Evict the pods that hold a GPU with a grave fault.")
+    ] = False
 
     def __post_init__(self) -> None:
         if self.probe_interval <= 0:
             raise SettingError("probeInterval", "must be above 0; write a duration like 10s")
 
+    def ignores(self, xid: int) -> bool:
+        """Of an XID on both lists: `ignoredXids` wins, unless it is still the default."""
+        outranked = self.ignored_xids == IGNORED_XIDS and xid in self.grave_xids
+        return xid in self.ignored_xids and not outranked
+
+
+class LabelSettings(Section, frozen=True):
+    enabled: Annotated[bool, Meta(description="Describe the GPUs in the Node's labels.")] = True
+    shared_suffix: Annotated[
+        bool, Meta(description="End the product label of split GPUs in `-SHARED`.")
+    ] = False
+
 
 class VgpuSettings(PluginSection, frozen=True):
+    other_spellings: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("sharing", "timeSlicing", "replicas", "deviceSplitCount"), "splitCount"),
+        **dict.fromkeys(("renameByDefault", "rename"), "resourceName"),
+        "deviceMemoryScaling": "memoryScaling",
+        "deviceCoreScaling": "coreScaling",
+    }
+
     enabled: Annotated[bool, Meta(description="Serve NVIDIA GPUs once a driver is there.")] = True
     resource_name: Annotated[ResourceName, Meta(description="The name that pods request.")] = (
         ResourceName("nvidia.com/gpu")
@@ -110,6 +142,18 @@ class VgpuSettings(PluginSection, frozen=True):
         ),
     ] = ()
     health: HealthSettings = HealthSettings()
+    mig_strategy: Annotated[
+        Literal["none", "single", "mixed"],
+        Meta(description="Serve MIG instances not at all, as `resourceName`, or by profile."),
+    ] = "none"
+    generate_cdi_spec: Annotated[
+        bool, Meta(description="With `cdi`: have `nvidia-ctk` generate the spec, and keep it new.")
+    ] = False
+    labels: LabelSettings = LabelSettings()
+
+    def __post_init__(self) -> None:
+        if self.generate_cdi_spec and self.device_list_strategy != "cdi":
+            raise SettingError("generateCdiSpec", "needs deviceListStrategy: cdi; set that too")
 
     @property
     def resource_names(self) -> set[str]:
@@ -117,4 +161,10 @@ class VgpuSettings(PluginSection, frozen=True):
         return {self.resource_name, *filter(None, renamed)}
 
     def names_resource(self, resource: str) -> bool:
-        return resource in self.resource_names
+        by_profile = self.mig_strategy == "mixed" and resource.startswith(MIG_RESOURCE_PREFIX)
+        return by_profile or resource in self.resource_names
+
+    def warnings(self) -> list[str]:
+        library = self.limit_library
+        text = library and (library_problem(library) or library_warning(library))
+        return [text] if text else []

@@ -5,13 +5,13 @@ Everything here is pure.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
 from itertools import cycle
 
 import msgspec
 
 from agent.devices.model import Allocation, ContainerEdits, DeviceShare, mark
 from agent.plugins.vgpu.edits import (
+    LIBRARY_IN_CONTAINER,
     PLUGIN,
     REQUEST_KEY,
     USING_KEY,
@@ -19,6 +19,7 @@ from agent.plugins.vgpu.edits import (
     VOLUME_MOUNTS_ROOT,
     Record,
 )
+from agent.plugins.vgpu.mig import ID_PREFIX
 from agent.plugins.vgpu.partitioning import Partitioning, gpu_named_by
 
 
@@ -33,9 +34,8 @@ def shares_of(allocation: Allocation) -> list[DeviceShare]:
         known = partitioning and (
             partitioning.remapped or all(_is_slice(i, uuid, partitioning) for i in ids)
         )
-        shares.append(
-            DeviceShare(device=uuid, ids=tuple(ids), terms=str(partitioning) if known else "")
-        )
+        terms = partitioning.terms(uuid) if partitioning and known else ""
+        shares.append(DeviceShare(device=uuid, ids=tuple(ids), terms=terms))
     return shares
 
 
@@ -48,17 +48,10 @@ def record_of(allocation: Allocation) -> Record | None:
         return None
 
 
-def held_without_limits(allocations: Iterable[Allocation]) -> set[str]:
-    """Name the GPUs that have holders, none of whom needs our limit library."""
-    limited: set[str] = set()
-    held: set[str] = set()
-    for allocation in allocations:
-        held.update(_ids_by_gpu(allocation))
-        if record := record_of(allocation):
-            limited.update(
-                uuid for uuid, partitioning in record.gpus.items() if partitioning.limited
-            )
-    return held - limited
+def library_of(allocation: Allocation) -> str | None:
+    """Return the host path of the limit library that the container mounts, if it does."""
+    mounts = allocation.answer.mounts
+    return next((m.host_path for m in mounts if m.container_path == LIBRARY_IN_CONTAINER), None)
 
 
 def remappings(edits: ContainerEdits) -> list[tuple[str, str]]:
@@ -108,4 +101,4 @@ def _gpus_passed_in(edits: ContainerEdits) -> set[str]:
         *(mount.container_path.removeprefix(f"{VOLUME_MOUNTS_ROOT}/") for mount in edits.mounts),
         *(name.partition("=")[2] for name in cdi_names),
     ]
-    return {name for name in names if name.startswith("GPU-")}
+    return {name for name in names if name.startswith(("GPU-", ID_PREFIX))}

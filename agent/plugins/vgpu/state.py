@@ -8,8 +8,9 @@ from msgspec import Struct
 from agent.aio.topic import Topic
 from agent.devices.topics import Cordons
 from agent.plugins.vgpu.edits import PLUGIN
-from agent.plugins.vgpu.hardware import Gpu, GpuEvent, Reading
-from agent.plugins.vgpu.health import Fault, after_event, after_probe
+from agent.plugins.vgpu.hardware import Defect, Gpu, GpuEvent, Reading
+from agent.plugins.vgpu.health import DEFECT_REASONS, Fault, after_event, after_probe
+from agent.plugins.vgpu.mig import struck_by
 from agent.plugins.vgpu.placement import Links
 from agent.plugins.vgpu.settings import HealthSettings
 from agent.telemetry.metrics import Metrics
@@ -38,10 +39,13 @@ class GpuState:
         self.unconfirmed: set[str] = set()
         """GPUs from before a restart or a cordon, which have neither answered nor failed since."""
         self.readings: dict[str, Reading] = {}
+        """Of GPUs and of instances."""
         self.links: Links = {}
         self.problem = ""
         self._faults: dict[str, Fault] = {}
+        self._defects: dict[str, dict[Defect, bool]] = {}
         self._silent: dict[str, str] = {}
+        self._parents: dict[str, str] = {}  # by the UUID of an instance
         self._may_have_changed = False
         self._settings = settings
         self._cordons = cordons
@@ -56,6 +60,7 @@ class GpuState:
         self.unconfirmed |= memory.gpus.keys() - self.gpus.keys()
         self.gpus = memory.gpus | self.gpus
         self._faults = memory.faults | self._faults
+        self._parents = {i.uuid: i.parent for gpu in self.gpus.values() for i in gpu.instances}
 
     def lose_sight(self) -> None:
         """The driver is being let go, and other GPUs may be there when it is back."""
@@ -71,23 +76,55 @@ class GpuState:
         }
 
     def unhealthy_reason(self, uuid: str) -> str:
-        """Say why the GPU is unhealthy, if it is."""
-        fault = self._faults.get(uuid)
-        return fault.explain(uuid, self._settings) if fault else self._silent.get(uuid, "")
+        """Say why the GPU or the instance is unhealthy, if it is."""
+        if uuid in self._parents and (reason := self.unhealthy_reason(self._parents[uuid])):
+            return reason
+        fault, defects = self._faults.get(uuid), self._defects.get(uuid, {})
+        reasons = [DEFECT_REASONS[defect] for defect, present in defects.items() if present]
+        if fault:
+            reasons.append(fault.explain(uuid, self._settings))
+        return "; ".join(reasons) or self._silent.get(uuid, "")
+
+    def fault(self, uuid: str) -> str:
+        """Name the fault that an `uncordon` of this UUID would clear."""
+        return self._faults[uuid].cause if uuid in self._faults else ""
+
+    def is_grave(self, uuid: str) -> bool:
+        """Waiting will not mend it."""
+        card = self._parents.get(uuid, uuid)
+        fault = self._faults.get(card)
+        return bool(fault and fault.grave) or self._defects.get(card, {}).get("rows", False)
 
     def is_broken(self, uuid: str) -> bool:
-        """A GPU that is only waiting out its quiet period does work."""
-        return uuid in self._silent or (uuid in self._faults and self._faults[uuid].grave)
+        """A GPU that is only waiting out its quiet period, or for its fabric, is not."""
+        return self.is_grave(uuid) or self._parents.get(uuid, uuid) in self._silent
+
+    def is_unconfirmed(self, uuid: str) -> bool:
+        return self._parents.get(uuid, uuid) in self.unconfirmed
 
     def on_probe(self, gpu: Gpu, reading: Reading) -> None:
-        uuid = gpu.uuid
-        self.gpus[uuid], self.readings[uuid] = gpu, reading
+        uuid, before = gpu.uuid, self.gpus.get(gpu.uuid)
+        if before and before.instances != gpu.instances:
+            for gone in {each.uuid for each in before.instances} - reading.instances.keys():
+                for facts in (self._parents, self._faults, self.readings):
+                    facts.pop(gone, None)
+        self._parents |= {each.uuid: uuid for each in gpu.instances}
+        self.gpus[uuid] = gpu
         self.unconfirmed.discard(uuid)
         self._silent.pop(uuid, None)
-        before = self._faults.pop(uuid, None)
-        now, uncordons = time.monotonic(), self._uncordons(uuid)
-        if fault := after_probe(before, reading, self._settings, now=now, uncordons=uncordons):
-            self._faults[uuid] = fault
+        self._defects.setdefault(uuid, {}).update(reading.defects)
+        if before is None and reading.uncorrected_errors:
+            # Only at first sight: the count stays up after an `uncordon`.
+            self._strike(uuid, GpuEvent(uuid, "double_bit"))
+        for name, seen in {uuid: reading, **reading.instances}.items():
+            self.readings[name] = seen
+            old, now, uncordons = (
+                self._faults.pop(name, None),
+                time.monotonic(),
+                self._uncordons(name),
+            )
+            if fault := after_probe(old, seen, self._settings, now=now, uncordons=uncordons):
+                self._faults[name] = fault
 
     def on_progress(self) -> None:
         self._changed()
@@ -98,7 +135,8 @@ class GpuState:
             self._may_have_changed = False
             self.gpus = {uuid: self.gpus[uuid] for uuid in answered | errors.keys()}
         for uuid in self.gpus.keys() - answered:
-            self.readings.pop(uuid, None)
+            for name in (uuid, *(each.uuid for each in self.gpus[uuid].instances)):
+                self.readings.pop(name, None)
             if uuid in errors:
                 self._silent[uuid] = f"does not answer ({errors[uuid]})"
             else:
@@ -111,11 +149,12 @@ class GpuState:
 
     def on_event(self, event: GpuEvent) -> None:
         uuid = event.uuid
-        before, now, uncordons = self._faults.get(uuid), time.monotonic(), self._uncordons(uuid)
-        fault = after_event(before, event, self._settings, now=now, uncordons=uncordons)
-        if fault and fault is not before:
-            self._faults[uuid] = fault
-            self._faulted(uuid)
+        # Only a reset of the whole GPU mends a grave fault, whichever instance it names.
+        grave = event.kind == "double_bit" or event.xid in self._settings.grave_xids
+        instances = [] if grave or uuid not in self.gpus else struck_by(event, self.gpus[uuid])
+        for name in instances or [uuid]:
+            if self._strike(name, event):
+                self._faulted(name)
         if event.kind == "xid":
             self._metrics.counter(
                 "gpu_xid_errors_total", "XID events, ignored ones included.", ["gpu", "xid"]
@@ -125,6 +164,13 @@ class GpuState:
                 "gpu_ecc_errors_total", "ECC events, single_bit or double_bit.", ["gpu", "kind"]
             ).labels(uuid, event.kind).inc()
 
+    def _strike(self, uuid: str, event: GpuEvent) -> bool:
+        """Say whether the event is a new fault."""
+        before, now, uncordons = self._faults.get(uuid), time.monotonic(), self._uncordons(uuid)
+        if fault := after_event(before, event, self._settings, now=now, uncordons=uncordons):
+            self._faults[uuid] = fault
+        return fault is not before
+
     def _uncordons(self, uuid: str) -> int:
         counts = self._cordons.value.uncordons
-        return counts.get(uuid, 0) + counts.get(PLUGIN, 0)
+        return sum(counts.get(name, 0) for name in (uuid, self._parents.get(uuid, ""), PLUGIN))

@@ -19,8 +19,10 @@ CONTAINER = ["gpu", "namespace", "pod", "container"]
 def gpu_gauges(
     partitions: Sequence[Partition], readings: Mapping[str, Reading]
 ) -> Iterator[Metric]:
+    shown = {partition.gpu.uuid for partition in partitions}
+
     def measured(pick: Callable[[Reading], int | None], per_unit: int = 1) -> Samples:
-        values = ((uuid, pick(reading)) for uuid, reading in readings.items())
+        values = ((uuid, pick(reading)) for uuid, reading in readings.items() if uuid in shown)
         return (([uuid], value / per_unit) for uuid, value in values if value is not None)
 
     yield gauge_family(
@@ -33,6 +35,16 @@ def gpu_gauges(
         ),
     )
     yield gauge_family(
+        "gpu_mig_info",
+        "Always 1; says which GPU each MIG instance is a part of.",
+        ["gpu", "parent", "profile"],
+        (
+            ([each.uuid, each.parent, each.profile], 1)
+            for partition in partitions
+            if (each := partition.gpu.instance)
+        ),
+    )
+    yield gauge_family(
         "gpu_slices",
         "Slices the GPU is split into.",
         GPU,
@@ -42,7 +54,7 @@ def gpu_gauges(
         "gpu_memory_total_bytes",
         "Memory of the GPU.",
         GPU,
-        (([partition.gpu.uuid], partition.gpu.memory_mib * MIB) for partition in partitions),
+        (([p.gpu.uuid], p.gpu.memory_mib * MIB) for p in partitions if p.gpu.memory_mib),
     )
     yield gauge_family(
         "gpu_memory_used_bytes", "GPU memory in use.", GPU, measured(lambda r: r.memory_used_bytes)

@@ -49,6 +49,11 @@ class Rig:
         self._task = asyncio.create_task(self.plugin.run(self._publish))
         await self.until(lambda: self.inventory)
 
+    async def reboot(self, **settings):
+        await self.stop()
+        (self.paths.runtime_dir / "vgpu.json").unlink(missing_ok=True)
+        await self.start(**settings)
+
     async def stop(self):
         if task := self._task:
             self._task = None
@@ -84,13 +89,19 @@ class Rig:
     def reason(self, position):
         return self.inventory.devices[position].reason
 
-    def listed(self, health=Health.HEALTHY):
-        runs = self.bus.device_lists.value[GPU].runs
+    def device(self, name):
+        return next((each for each in self.inventory.devices if each.name == name), None)
+
+    def listed(self, health=Health.HEALTHY, resource=GPU):
+        device_list = self.bus.device_lists.value.get(resource)
+        runs = device_list.runs if device_list else ()
         return {i for run in runs if run.health is health for i in run.ids}
 
-    async def hold(self, *ids, **names):
+    async def hold(self, *ids, resource=GPU, **names):
         """Allocate as kubelet would, and record the container edits as its checkpoint would."""
-        held = allocation(ids, await self.plugin.allocate(GPU, ids), **names)
+        held = allocation(
+            ids, await self.plugin.allocate(resource, ids), resource=resource, **names
+        )
         self.set_allocations(*self.bus.allocations.value, held)
         return held.answer
 
@@ -130,5 +141,9 @@ async def rig(tmp_path, monkeypatch):
     yield rig
     await rig.stop()
     rig.nvml.heal()
-    await eventually(lambda: not any(t.name.startswith("nvml") for t in threading.enumerate()))
-    assert not rig.nvml.is_open()
+
+    def let_go():
+        busy = any(thread.name.startswith("nvml") for thread in threading.enumerate())
+        return not (busy or rig.nvml.is_open())
+
+    await eventually(let_go, timeout=30)

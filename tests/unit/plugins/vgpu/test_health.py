@@ -1,5 +1,7 @@
 """Faults, from the library's events and errors to the published inventory."""
 
+import threading
+
 import pytest
 
 from agent.devices.lists import Health
@@ -7,13 +9,16 @@ from agent.errors import AllocationError
 from agent.plugins.vgpu import monitor
 from agent.plugins.vgpu.settings import Override
 from agent.settings.types import Duration
-from tests.support.nvml import FakeGpu
+from tests.support.nvml import NOT_SUPPORTED, FakeGpu, write_limit_library
+from tests.support.wait import eventually
 from tests.unit.plugins.vgpu.making import GPU, A, B, C
 
 AT_ONCE = {"quiet_period": Duration(0)}
 
 
-@pytest.mark.parametrize("xid", [48, 64, 74, 79, 95, 119, 120])
+@pytest.mark.parametrize(
+    "xid", [46, 48, 62, 64, 74, 79, 95, 110, 119, 120, 136, 140, 143, 155, 156, 158]
+)
 async def test_a_grave_xid_takes_all_slices_of_one_gpu_and_no_probe_clears_it(rig, xid):
     await rig.start(health=AT_ONCE)
     rig.nvml.xid(1, xid)
@@ -26,13 +31,13 @@ async def test_a_grave_xid_takes_all_slices_of_one_gpu_and_no_probe_clears_it(ri
 
 async def test_application_errors_and_single_bit_errors_are_only_counted(rig):
     await rig.start()
-    for xid in (13, 31, 43, 45, 68, 109):
+    for xid in (13, 31, 43, 45, 63, 68, 94, 109):
         rig.nvml.xid(0, xid)
     rig.nvml.ecc_error(0, double_bit=False)
     rig.nvml.ecc_error(1, double_bit=True)
     await rig.until_healthy(True, False)
     assert "double-bit ECC" in rig.reason(1)
-    assert rig.metric("gpu_xid_errors_total", gpu=A) == 6
+    assert rig.metric("gpu_xid_errors_total", gpu=A) == 8
     assert rig.metric("gpu_ecc_errors_total", gpu=A, kind="single_bit") == 1
 
 
@@ -45,12 +50,12 @@ async def test_the_ignore_list_can_be_replaced(rig):
 
 async def test_a_passing_fault_says_why_still_allocates_and_recovers(rig):
     await rig.start()
-    rig.nvml.xid(0, 62)
+    rig.nvml.xid(0, 61)
     await rig.until_healthy(False, True)
     await rig.scanned_again()
-    assert rig.reason(0) == "XID 62; passes after 1m without another fault"
+    assert rig.reason(0) == "XID 61; passes after 1m without another fault"
     assert (await rig.hold(f"{A}::0")).envs["NVIDIA_VISIBLE_DEVICES"] == A
-    await rig.until(lambda: b"XID 62" in saved(rig))
+    await rig.until(lambda: b"XID 61" in saved(rig))
 
     rig.nvml.lose(0)
     await rig.start(health=AT_ONCE)
@@ -73,7 +78,7 @@ async def test_a_grave_fault_outlasts_a_restart_until_it_is_remedied(rig, remedy
     rig.uncordon(A)
     await rig.start()
     rig.nvml.xid(0, 79)
-    rig.nvml.xid(0, 62)
+    rig.nvml.xid(0, 61)
     await rig.until(lambda: rig.metric("gpu_xid_errors_total") == 2 and b"XID 79" in saved(rig))
     await rig.start(health=AT_ONCE)
     assert "XID 79" in rig.reason(0), "in the very first inventory"
@@ -268,6 +273,130 @@ async def test_after_uncordon_a_gpu_is_offered_once_it_answers_and_a_removed_one
     rig.nvml.heal()
     await rig.until_healthy(True)
     assert rig.listed() == {f"{A}::0", f"{A}::1"}
+
+
+async def test_an_xid_that_is_made_grave_is_no_longer_ignored_by_default(rig):
+    await rig.start(health={"grave_xids": (94,)})
+    rig.nvml.xid(0, 94)
+    await rig.until_healthy(False, True)
+
+
+@pytest.mark.parametrize(
+    ("facts", "why", "grave"),
+    [
+        pytest.param({"remapping_failed": 1}, "could not be remapped", True, id="rows"),
+        pytest.param({"fabric_state": 1}, "fabric is not ready", False, id="fabric-not-started"),
+        pytest.param({"fabric_state": 2}, "fabric is not ready", False, id="fabric-starting"),
+        pytest.param(
+            {"fabric_state": 3, "fabric_status": 999}, "fabric", False, id="fabric-failed"
+        ),
+    ],
+)
+async def test_a_defect_from_before_the_start_lasts_while_the_gpu_reports_it(
+    rig, facts, why, grave
+):
+    sound = {"remapping_failed": 0, "fabric_state": 3, "fabric_status": 0}
+    rig.install([FakeGpu(**sound | facts), FakeGpu(**sound)])
+    await rig.start(health={"evict_on_grave_fault": True})
+    await rig.until_healthy(False, True)
+    assert why in rig.reason(0)
+    assert rig.device(A).evict_holders == grave
+
+    rig.uncordon(A)
+    for call in ("nvmlDeviceGetRemappedRows", "nvmlDeviceGetGpuFabricInfo"):
+        rig.nvml.fail(0, call)
+    await rig.scanned_again()
+    assert not rig.device(A).healthy, "neither an uncordon nor a missing answer mends it"
+    rig.nvml.heal()
+    rig.nvml.change(0, **sound)
+    await rig.until_healthy(True, True)
+
+
+async def test_a_memory_error_from_before_the_start_counts_until_uncordon(rig):
+    rig.install([FakeGpu(uncorrected_errors=1), FakeGpu()])
+    await rig.start()
+    await rig.until_healthy(False, True)
+    assert rig.device(A).fault == "double-bit ECC error"
+    assert not rig.device(A).evict_holders, "that is an option"
+    rig.uncordon(A)
+    await rig.scanned_again()
+    assert rig.device(A).healthy
+
+
+async def test_a_cold_gpu_is_served_however_long_its_first_handle_takes(rig, monkeypatch):
+    monkeypatch.setattr(monitor, "CALL_SECONDS", 0.1)
+    rig.install([FakeGpu(cold_milliseconds=400)])
+    await rig.start()
+    await rig.until_healthy(True)
+
+
+async def test_a_gpu_that_takes_seven_seconds_to_answer_stays_healthy(rig):
+    await rig.start()
+    healths = set()
+    rig.nvml.hang(0)
+    stall = threading.Timer(7, rig.nvml.heal)
+    stall.start()
+    await eventually(
+        lambda: healths.update(d.healthy for d in rig.inventory.devices) or not stall.is_alive(),
+        timeout=60,
+    )
+    await rig.scanned_again()
+    assert healths == {True}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "nvmlDeviceGetName",
+        "nvmlDeviceGetPciInfo_v3",
+        "nvmlDeviceGetMemoryInfo",
+        "nvmlDeviceGetMinorNumber",
+        "nvmlDeviceGetCudaComputeCapability",
+        "nvmlDeviceGetArchitecture",
+        "nvmlSystemGetDriverVersion",
+        "nvmlEventSetCreate",
+    ],
+)
+async def test_only_the_uuid_is_required(rig, call):
+    rig.install(1).fail(None, call, NOT_SUPPORTED)
+    await rig.start()
+    await rig.until(lambda: rig.listed() == {f"{A}::0", f"{A}::1"})
+    assert (await rig.hold(f"{A}::0")).envs["NVIDIA_VISIBLE_DEVICES"] == A
+    assert all(rig.inventory.labels.values())
+
+
+async def test_unknown_memory_switches_off_only_slices_with_limits(rig, tmp_path):
+    rig.install().fail(0, "nvmlDeviceGetMemoryInfo", NOT_SUPPORTED)
+    await rig.start(limit_library=write_limit_library(tmp_path / "libvgpu.so"))
+    await rig.until(lambda: rig.listed() == {f"{B}::0", f"{B}::1"})
+    assert "does not tell its memory" in rig.reason(0)
+
+
+@pytest.mark.parametrize(("xid", "held"), [(61, Health.DRAINING), (79, Health.UNHEALTHY)])
+async def test_a_starting_kubelet_keeps_the_holders_through_a_fault_that_passes(rig, xid, held):
+    await rig.start()
+    await rig.hold(f"{A}::0")
+    rig.nvml.xid(0, xid)
+    await rig.until_healthy(False, True)
+    assert f"{A}::0" in rig.listed(held)
+    assert f"{A}::1" in rig.listed(Health.UNHEALTHY)
+
+
+@pytest.mark.parametrize(
+    "hung", [(0, "*"), (None, "nvmlDeviceGetCount_v2"), (None, "nvmlInitWithFlags")]
+)
+async def test_ten_reloads_beside_a_hung_call_cost_no_thread(rig, monkeypatch, hung):
+    monkeypatch.setattr(monitor, "CALL_SECONDS", 0.2)
+    monkeypatch.setattr(monitor, "SLOW_CALL_SECONDS", 0.05)
+    rig.install().hang(*hung)
+    for _ in range(11):
+        await rig.start()
+        await rig.until(lambda: "does not answer" in rig.notes)
+    rig.cordon("vgpu")
+    await rig.until(lambda: "cordoned" in rig.notes)
+    await rig.until(lambda: sum(t.name.startswith("nvml") for t in threading.enumerate()) == 1)
+    if hung[1] != "nvmlInitWithFlags":
+        assert "waiting for NVML's last calls" in rig.notes, "the first plugin's call is one"
 
 
 async def test_the_faults_of_a_hidden_gpu_are_counted_and_no_more(rig):

@@ -8,7 +8,6 @@ from agent.plugins.vgpu.partitioning import (
     Partitioning,
     gpu_named_by,
     idle_overrides,
-    node_labels,
     partition_gpu,
 )
 from agent.plugins.vgpu.settings import Override, VgpuSettings
@@ -95,6 +94,7 @@ def test_an_override_that_matches_nothing_is_named_with_what_there_is():
         ("overrides: [{splitCount: 2}]", "exactly one of uuid, pciAddress and model"),
         ("overrides: [{uuid: x, model: y}]", "exactly one of uuid, pciAddress and model"),
         ("overrides: [{pciAddress: slot3}]", "not a PCI address; write one like"),
+        ("generateCdiSpec: true", "generateCdiSpec.*needs deviceListStrategy: cdi"),
         ("health: {probeInterval: 0}", "probeInterval.*above 0"),
     ],
 )
@@ -103,17 +103,16 @@ def test_bad_settings_are_named(tmp_path, text, problem):
         read(tmp_path, text)
 
 
-def test_labels_describe_the_commonest_served_gpu_in_valid_words():
-    odd = {"model": "NVIDIA RTX (Ada) 6000 / 48GB ", "memory_mib": 49140}
-    partitions = [
-        partition(0, 2),
-        partition(1, 4, **odd),
-        partition(2, 4, **odd),
-        partition(3, 4, mig=True, **odd),
-    ]
-    assert node_labels(partitions) == {
-        "nvidia.com/gpu.product": "NVIDIA-RTX-Ada-6000-48GB",
-        "nvidia.com/gpu.memory": "49140",
-        "nvidia.com/gpu.count": "2",
-        "nvidia.com/gpu.replicas": "4",
-    }
+@pytest.mark.parametrize(
+    "text",
+    [
+        "sharing: {timeSlicing: {resources: [{name: nvidia.com/gpu, replicas: 4}]}}",
+        "plugins: {vgpu: {sharing: {timeSlicing: {}}}}",
+        "plugins: {vgpu: {replicas: 4}}",
+        "plugins: {vgpu: {overrides: [{model: x, replicas: 4}]}}",
+    ],
+)
+def test_a_key_of_nvidias_plugin_points_to_ours(tmp_path, text):
+    (tmp_path / "config.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=r"another program's .* set plugins\.vgpu\.splitCount"):
+        load_config(tmp_path / "config.yaml")

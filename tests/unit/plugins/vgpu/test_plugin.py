@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from agent.cli.main import main
 from agent.config import Config
 from agent.devices.lists import Health
 from agent.devices.model import ContainerEdits, DeviceNode, Mount
@@ -47,6 +48,15 @@ async def test_placement_learns_nvlinks_and_pcie_from_the_driver(rig):
     assert rig.plugin.prefer(GPU, nvml.uuids, [A], 2) == [A, nvml.uuids[3]]
 
 
+async def test_links_through_a_switch_count_and_are_read_again_after_a_link_fault(rig):
+    nvml = rig.install([FakeGpu(switch_links=links) for links in (12, 8, 12, 10)])
+    await rig.start(split_count=1)
+    await rig.until(lambda: rig.plugin.prefer(GPU, nvml.uuids, [], 2) == [A, C])
+    nvml.change(0, switch_links=2)
+    nvml.xid(0, 74)
+    await rig.until(lambda: rig.plugin.prefer(GPU, nvml.uuids, [], 2) == [C, nvml.uuids[3]])
+
+
 async def test_without_a_library_slices_only_time_share_and_that_is_said(rig):
     await rig.start()
     edits = await rig.hold(B1, A0, B0)
@@ -68,7 +78,7 @@ async def test_limits_are_summed_per_gpu_and_numbered_by_pci_address(rig, librar
         "CUDA_DEVICE_SM_LIMIT_0": "50",
         "CUDA_DEVICE_SM_LIMIT_1": "25",
     }
-    assert cache.startswith("/dev/shm/")
+    assert cache.startswith("/usr/local/vgpu/cache/")
     assert cache not in (await rig.hold(A0, B1, B0)).envs.values()
     assert rig.notes == ""
 
@@ -76,11 +86,12 @@ async def test_limits_are_summed_per_gpu_and_numbered_by_pci_address(rig, librar
 async def test_mounted_files_are_never_rewritten_and_come_back_for_their_holders(rig, library):
     await rig.start(limit_library=library)
     mounts = (await rig.hold(A0)).mounts
-    preload, locks = (Path(mount.host_path) for mount in mounts[1:])
+    preload, locks, cache = (Path(mount.host_path) for mount in mounts[1:])
     assert mounts == (
         Mount("/usr/local/vgpu/libvgpu.so", str(library), read_only=True),
         Mount("/etc/ld.so.preload", str(preload), read_only=True),
         Mount("/tmp/vgpulock", str(locks), read_only=False),
+        Mount("/usr/local/vgpu/cache", str(cache), read_only=False),
     )
 
     def versions():
@@ -94,9 +105,12 @@ async def test_mounted_files_are_never_rewritten_and_come_back_for_their_holders
     preload.unlink()
     preload.mkdir()
     locks.rmdir()
+    cache.rmdir()
     await rig.start()
     assert preload.read_text() == "/usr/local/vgpu/libvgpu.so\n"
-    assert [stat.S_IMODE(path.stat().st_mode) for path in (preload, locks)] == [0o644, 0o777]
+    assert [
+        stat.S_IMODE(path.stat().st_mode) for path in (preload, locks, cache, cache.parent)
+    ] == [0o644, 0o777, 0o777, 0o700]
 
 
 @pytest.mark.parametrize(
@@ -141,13 +155,50 @@ async def test_a_missing_library_costs_only_the_pods_that_need_it(rig, library):
     await rig.hold(A0, pod="unlimited")
     await rig.start(limit_library=library)
     await rig.hold(B0, pod="limited")
-    library.unlink()
-    await rig.until_healthy(True, False, False)
-    assert (rig.listed(), rig.listed(Health.DRAINING)) == (set(), {A0})
-
-    rig.set_allocations()
-    assert rig.listed() == set()
+    other = write_limit_library(library.with_name("other.so"))
+    await rig.start(limit_library=other)
+    await rig.hold(B1, pod="limited-by-the-other")
+    other.unlink()
+    await rig.reboot(limit_library=other)
     await rig.until_healthy(False, False, False)
+    assert (rig.listed(), rig.listed(Health.DRAINING)) == (set(), {A0, B0})
+
+
+def test_config_warns_of_a_library_that_is_missing(tmp_path, capsys):
+    (tmp_path / "config.yaml").write_text("plugins: {vgpu: {limitLibrary: /nowhere/libvgpu.so}}")
+    assert main(["config", "--quiet", "--config", str(tmp_path / "config.yaml")]) == 0
+    assert "warning: limitLibrary /nowhere/libvgpu.so cannot be read" in capsys.readouterr().err
+
+
+async def test_a_cache_goes_with_its_holder_and_never_while_the_holders_are_unknown(rig, library):
+    await rig.start(limit_library=library)
+    kept, ends, ends_unseen = [
+        Path((await rig.hold(i, pod=i)).mounts[-1].host_path) for i in (A0, A1, B0)
+    ]
+    await rig.scanned_again()
+    first, _, third = rig.bus.allocations.value
+    (ends / "vgpu.cache").touch()
+    rig.set_allocations(first, third)
+    await rig.until(lambda: not ends.exists())
+
+    await rig.stop()
+    for each in (kept, ends_unseen):
+        os.utime(each, (0, 0))
+    rig.bus.allocations_known.publish(False)
+    rig.bus.allocations.publish(())
+    await rig.start(limit_library=library)
+    await rig.scanned_again()
+    assert sorted(kept.parent.iterdir()) == sorted([kept, ends_unseen])
+    rig.bus.allocations_known.publish(True)
+    rig.set_allocations(first)
+    await rig.until(lambda: list(kept.parent.iterdir()) == [kept])
+    assert kept.stat().st_mtime == 0, "it was not removed and made again"
+
+
+async def test_a_container_whose_cache_directory_cannot_be_made_still_gets_its_gpu(rig, library):
+    await rig.start(limit_library=library)
+    (rig.paths.state_dir / "vgpu/cache").touch()
+    assert (await rig.hold(A0)).envs["CUDA_DEVICE_MEMORY_SHARED_CACHE"].startswith("/dev/shm/")
 
 
 async def test_no_container_gets_more_gpus_than_the_library_can_limit(rig, library):
@@ -160,8 +211,8 @@ async def test_no_container_gets_more_gpus_than_the_library_can_limit(rig, libra
 
 async def test_device_nodes_go_by_minor_number_and_only_existing_control_nodes_are_named(rig):
     rig.install([FakeGpu(minor=3)])
-    (rig.paths.dev / "nvidiactl").touch()
-    await rig.start(pass_device_specs=True)
+    await rig.start(pass_device_specs=True, health={"probe_interval": Duration(3600)})
+    (rig.paths.dev / "nvidiactl").touch()  # after the last look but that of Allocate
     assert (await rig.hold(A0)).device_nodes == tuple(
         DeviceNode(f"/dev/{name}", f"{rig.paths.dev}/{name}") for name in ("nvidia3", "nvidiactl")
     )
@@ -215,14 +266,15 @@ async def test_overrides_rename_and_hide_and_bad_ones_are_reported(rig):
 @pytest.mark.parametrize(
     ("change", "drains"),
     [
-        pytest.param({"split_count": 4}, True, id="split"),
-        pytest.param({"memory_scaling": 2.0}, True, id="scaling"),
+        pytest.param({"legacy_preferred": True}, True, id="remapping"),
         pytest.param({"limit_library": None}, True, id="limits"),
         pytest.param({"overrides": (Override(uuid=A, hidden=True),)}, True, id="hidden"),
         pytest.param({"policy": "pack", "device_list_strategy": "cdi"}, False, id="same-slices"),
     ],
 )
-async def test_a_held_gpu_drains_when_its_slices_would_change(rig, library, change, drains):
+async def test_a_held_gpu_drains_when_no_room_can_be_kept_for_its_holder(
+    rig, library, change, drains
+):
     await rig.start(limit_library=library)
     await rig.hold(A0)
     await rig.start(**{"limit_library": library, **change})
@@ -233,11 +285,11 @@ async def test_a_held_gpu_drains_when_its_slices_would_change(rig, library, chan
 
 async def test_an_id_of_the_old_split_is_worth_what_it_was(rig, library):
     await rig.start(split_count=8, limit_library=library)
-    await rig.hold(A0)
+    await rig.hold(A0, A1, f"{A}::2")
     await rig.start(split_count=2, limit_library=library)
     assert (await rig.hold(f"{A}::7")).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "2048m"
     assert (await rig.hold(f"{B}::3")).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "2048m"
-    assert rig.listed() == set()
+    await rig.until(lambda: rig.listed() == {f"{B}::3", B0})
     with pytest.raises(AllocationError, match="never offered"):
         await rig.hold(f"{A}::8")
 
@@ -259,7 +311,7 @@ async def test_an_old_plugins_id_is_honoured_even_just_after_its_holder_has_ende
     await rig.scanned_again()
     rig.set_allocations()
     assert (await rig.hold(f"{A}::7")).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "2048m"
-    assert (await rig.hold(B)).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "16384m"
+    assert (await rig.hold(B)).envs["CUDA_DEVICE_MEMORY_LIMIT_0"] == "8192m"
 
 
 async def test_the_old_plugins_holders_drain_their_gpu_under_any_name(rig):
@@ -313,7 +365,12 @@ def test_a_plugin_that_was_killed_is_not_waited_for_while_kubelet_is_away(tmp_pa
 
 
 async def test_gauges_of_a_gpu_leave_out_what_it_cannot_tell(rig):
-    rig.install([FakeGpu(utilization=35, processes={1: 5 * MIB}), FakeGpu(temperature=None)])
+    rig.install(
+        [
+            FakeGpu(utilization=35, reserved_mib=400, processes={1: 5 * MIB}),
+            FakeGpu(temperature=None),
+        ]
+    )
     await rig.start(split_count=4)
     await rig.hold(A0, A1, container="init")
     await rig.hold(A0)

@@ -1,0 +1,68 @@
+"""Remembers into how many replicas NVIDIA's plugin had split the GPUs that its pods still hold.
+
+Its IDs and container edits do not tell. Kubelet's checkpoint has its last list, but only until
+our own replaces it.
+"""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+import msgspec
+
+from agent.devices.model import Allocation
+from agent.host.store import Store, StoreError
+from agent.plugins.vgpu.calls import calls
+from agent.plugins.vgpu.partitioning import gpu_named_by
+from agent.plugins.vgpu.room import replica_key
+from agent.plugins.vgpu.shares import record_of
+from agent.settings.types import Paths
+
+READ_SECONDS = 5.0
+
+
+class _Lists(msgspec.Struct, rename="pascal"):
+    registered_devices: dict[str, list[str] | None] | None = None
+
+
+class _Checkpoint(msgspec.Struct, rename="pascal"):
+    data: _Lists
+
+
+class Replicas:
+    def __init__(self, paths: Paths) -> None:
+        self.counts: dict[str, int] = {}
+        """By `replica_key`. 0 where the list was already gone."""
+        self._checkpoint = paths.device_plugin_dir / "kubelet_internal_checkpoint"
+        self._store = Store(paths.state_dir / "vgpu-replicas.json", dict[str, int])
+
+    async def learn(self, allocations: Iterable[Allocation]) -> None:
+        """Look up the holders that are new. With none, it returns without waiting."""
+        wanted = {
+            replica_key(allocation, uuid): (allocation.resource, uuid)
+            for allocation in allocations
+            if not record_of(allocation)
+            for uuid in (gpu_named_by(i) for i in allocation.ids if "::" in i)
+        }
+        if wanted.keys() <= self.counts.keys():
+            return
+        listed: Counter[tuple[str, str]] = Counter()
+        with contextlib.suppress(OSError, msgspec.DecodeError):
+            listed = await calls().call(
+                "vgpu-checkpoint", lambda: _listed(self._checkpoint), deadline=READ_SECONDS
+            )
+        stored = await self._store.load() or self.counts
+        self.counts = {key: stored.get(key, listed[gpu]) for key, gpu in wanted.items()}
+        with contextlib.suppress(StoreError):  # after a restart each ID then counts as one slice
+            await self._store.save(self.counts)
+
+
+def _listed(checkpoint: Path) -> Counter[tuple[str, str]]:
+    lists = msgspec.json.decode(checkpoint.read_bytes(), type=_Checkpoint).data.registered_devices
+    return Counter(
+        (resource, gpu_named_by(i))
+        for resource, ids in (lists or {}).items()
+        for i in ids or ()
+        if "::" in i
+    )
