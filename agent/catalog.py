@@ -6,6 +6,7 @@ The order is that of the configuration's keys and of the start. Plugins also reg
 
 from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
 from agent.controllers.node_report.settings import NodeReportSettings
+from agent.controllers.node_resource.names import PUBLISHED_FILE
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.operator.settings import OperatorSettings
 from agent.controllers.sgx_webhook.settings import SgxWebhookSettings
@@ -102,6 +103,21 @@ CONTROLLERS = (
             option="--node-resources",
         ),
         serves_all_nodes=lambda settings: settings.scope == "cluster",
+    ),
+    ControllerEntry(
+        name="node_resource_withdrawal",
+        of_controller="node_resource",
+        runs_if=lambda settings: not settings.enabled,
+        needs_state_file=PUBLISHED_FILE,
+        build=Lazy("agent.controllers.node_resource.withdrawal:Withdrawal"),
+        uses=("cluster", "paths"),
+    ),
+    ControllerEntry(
+        name="qos",
+        of_controller="node_resource",
+        runs_if=lambda settings: settings.may_reclaim,
+        build=Lazy("agent.controllers.qos.controller:Qos"),
+        uses=("node_resource", "cluster", "paths", "metrics"),
     ),
     ControllerEntry(
         name="operator",

@@ -1,5 +1,6 @@
 """The configuration file as a whole. Each component owns the type of its own section."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
@@ -88,9 +89,11 @@ class Config(Section, frozen=True):
 
     def settings_of(self, entry: PluginEntry | ControllerEntry) -> Any:
         """The entry's section, or None if it has no settings."""
-        if plugin := entry.name if isinstance(entry, PluginEntry) else entry.of_plugin:
-            return getattr(self.plugins, plugin)
-        return getattr(self.controllers, entry.name, None)
+        if isinstance(entry, PluginEntry):
+            return getattr(self.plugins, entry.name)
+        if entry.of_plugin:
+            return getattr(self.plugins, entry.of_plugin)
+        return getattr(self.controllers, entry.of_controller or entry.name, None)
 
     def enabled_plugins(self) -> list[PluginEntry]:
         return [entry for entry in PLUGINS if self.settings_of(entry).enabled]
@@ -101,6 +104,8 @@ class Config(Section, frozen=True):
             entry
             for entry in CONTROLLERS
             if not entry.on_demand and entry.runs_if(self.settings_of(entry))
+            if not entry.needs_state_file
+            or os.path.lexists(self.state_dir / entry.needs_state_file)
         ]
         used = {name for entry in chosen for name in entry.uses}
         return [entry for entry in CONTROLLERS if entry.on_demand and entry.name in used] + chosen

@@ -4,7 +4,7 @@ import argparse
 import subprocess
 import sys
 
-AREAS = ("race", "footprint", "vgpu", "lvm", "fpga", "node_resource", "operator", "commands")
+AREAS = ("race", "footprint", "vgpu", "lvm", "fpga", "node_resource", "qos", "operator", "commands")
 
 
 def main() -> int:

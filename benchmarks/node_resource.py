@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from agent.controllers.node_resource.local.meter import SAMPLE_SECONDS
 from benchmarks.figure import Figure, print_figures
 from benchmarks.process import cpu_seconds, peak_resident_mib
 from benchmarks.stand_in_cluster import is_batch, pod_uid
@@ -73,15 +74,26 @@ def _local_figures() -> list[Figure]:
         unmeasured = agent.metric("device_agent_node_resource_term", term="unmeasured_pods")
         capped = agent.metric("device_agent_node_resource_limited_pods", state="capped")
         assert (unmeasured, capped) == (0, sum(map(is_batch, range(LOCAL_PODS)))), agent.log()
-        before = cpu_seconds(agent.pid)
-        time.sleep(LOCAL_SECONDS)
-        share = 100 * (cpu_seconds(agent.pid) - before) / LOCAL_SECONDS
+        share = _share_of_a_core(agent)
         detail = f"the whole agent, no device plugins; {LOCAL_PODS} pods, {capped:.0f} capped"
         memory = peak_resident_mib(agent.pid)
+        # At 1 % of the node every batch pod is held back, which is the dearer case.
+        thresholds = {"enable": True, "cpuSuppressThresholdPercent": 1}
+        agent.reload({"controllers": {"nodeResource": {"resourceThreshold": thresholds}}})
+        wait_until(lambda: agent.metric("device_agent_qos_batch_cpu_millicores"), timeout=60)
+        time.sleep(SAMPLE_SECONDS + 1)  # The restarted controller's first report is not counted.
+        added = _share_of_a_core(agent) - share
         return [
             Figure("Node resources, source local: CPU", share, "% of a core", 1, detail),
             Figure("Node resources, source local: memory", memory, "MiB", 100, detail),
+            Figure("CPU that `qos` adds to that", added, "% of a core", 0.5, "all 50 held back"),
         ]
+
+
+def _share_of_a_core(agent: Agent) -> float:
+    before = cpu_seconds(agent.pid)
+    time.sleep(LOCAL_SECONDS)
+    return 100 * (cpu_seconds(agent.pid) - before) / LOCAL_SECONDS
 
 
 @contextlib.contextmanager

@@ -290,6 +290,6 @@ def status_error(action: str, code: int | None, body: bytes) -> ApiError:
     error = _ERRORS.get(code, UnavailableError if code >= 500 else ApiError)
     if code == 504 and b"ResourceVersionTooLarge" in body:  # As after etcd was restored.
         error = errors.ExpiredError
-    elif code == 429 and b"DisruptionBudget" in body:
+    elif code in (429, 500) and b"DisruptionBudget" in body:  # 500: a pod has two budgets.
         error = errors.BudgetError
     return error(f"{action}: {status.message or 'no reason given'} (HTTP {code})")

@@ -58,6 +58,9 @@ class PodAnnotations(Record, frozen=True):
     """Only the annotations that we read: others can hold a copy of the whole pod."""
 
     mirror: str = msgspec.field(default="", name="kubernetes.io/config.mirror")
+    resource_status: str = msgspec.field(
+        default="", name="scheduling.koordinator.sh/resource-status"
+    )
 
 
 class PodMeta(Meta, frozen=True):
@@ -65,6 +68,7 @@ class PodMeta(Meta, frozen=True):
     annotations: PodAnnotations = PodAnnotations()
     creation_timestamp: datetime | None = None
     deletion_timestamp: datetime | None = None
+    owner_references: tuple[Owner, ...] = ()
 
 
 class Resources(Record, frozen=True):

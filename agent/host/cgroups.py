@@ -1,4 +1,4 @@
-"""Finds and reads the host's cgroups: version 1 or 2, with the cgroupfs or the systemd driver.
+"""Finds, reads and writes cgroups: version 1 or 2, with the cgroupfs or the systemd driver.
 
 Paths are relative to the root of the hierarchy. Whatever touches a file blocks.
 """
@@ -32,6 +32,13 @@ class Counters(NamedTuple):
     page_cache: int
 
 
+class Quota(NamedTuple):
+    """How much CPU time a cgroup gets in each period. None is no limit."""
+
+    microseconds: int | None
+    period: int
+
+
 class Hierarchy(Struct, frozen=True, kw_only=True):
     mount: str
     unified: bool
@@ -50,20 +57,37 @@ class Hierarchy(Struct, frozen=True, kw_only=True):
 
     def counters(self, path: str) -> Counters:
         """Raise OSError or ValueError if the cgroup cannot be read."""
-        cpu = self.directory("cpuacct", path)
-        if self.unified:
-            seconds = entry(read(f"{cpu}/cpu.stat"), b"usage_usec") / 1e6
-        else:
-            seconds = int(read(f"{cpu}/cpuacct.usage")) / 1e9
         stat = read(f"{self.directory('memory', path)}/memory.stat")
         # Version 1 counts the containers, which are child cgroups, only under these names.
         prefix = b"" if self.unified else b"total_"
         anonymous = (b"active_anon", b"inactive_anon", b"unevictable")
         return Counters(
-            seconds,
+            self.cpu_seconds(path),
             sum(entry(stat, prefix + name) for name in anonymous),
             sum(entry(stat, prefix + name) for name in (b"active_file", b"inactive_file")),
         )
+
+    def cpu_seconds(self, path: str) -> float:
+        cpu = self.directory("cpuacct", path)
+        if self.unified:
+            return entry(read(f"{cpu}/cpu.stat"), b"usage_usec") / 1e6
+        return int(read(f"{cpu}/cpuacct.usage")) / 1e9
+
+    def quota(self, path: str) -> Quota:
+        words = read(self.quota_file(path)).split()
+        if not self.unified:
+            words.append(read(f"{self.directory('cpu', path)}/cpu.cfs_period_us"))
+        quota, period = words
+        return Quota(None if quota in (b"max", b"-1") else int(quota), int(period))
+
+    def quota_file(self, path: str) -> str:
+        return f"{self.directory('cpu', path)}/{'cpu.max' if self.unified else 'cpu.cfs_quota_us'}"
+
+    def quota_text(self, quota: Quota) -> str:
+        """What to write to `quota_file`. Under version 1 that leaves the period as it is."""
+        if self.unified:
+            return f"{quota.microseconds or 'max'} {quota.period}"
+        return str(quota.microseconds or -1)
 
 
 def find_hierarchy(sysfs: Path, names: tuple[str, ...]) -> Hierarchy:
@@ -84,6 +108,15 @@ def read(file: str) -> bytes:
     descriptor = os.open(file, os.O_RDONLY | os.O_CLOEXEC)
     try:
         return os.read(descriptor, _READ_BYTES)
+    finally:
+        os.close(descriptor)
+
+
+def write(file: str, text: str) -> None:
+    """Never makes the file, so a cgroup that has gone is an error."""
+    descriptor = os.open(file, os.O_WRONLY | os.O_TRUNC | os.O_CLOEXEC)
+    try:
+        os.write(descriptor, text.encode())
     finally:
         os.close(descriptor)
 

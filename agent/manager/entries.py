@@ -63,8 +63,12 @@ class ControllerEntry(Struct, frozen=True, kw_only=True):
     """With `enabled`, unless it runs `on_demand`. A controller without settings always runs."""
     of_plugin: str = ""
     """In place of a section of its own, it has this plugin's as its settings."""
+    of_controller: str = ""
+    """The same for another controller's section."""
     runs_if: Callable[[Any], bool] = lambda settings: settings is None or settings.enabled
     """Whether these settings switch it on."""
+    needs_state_file: str = ""
+    """It runs only if `stateDir` has this file, as it finishes what an earlier run began."""
     build: Lazy
     """The component, built from what `uses` names."""
     uses: tuple[str, ...]

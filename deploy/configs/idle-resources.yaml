@@ -6,3 +6,6 @@ controllers:
     enabled: true
     colocation:
       enable: true
+    # Takes them back when the main workload returns. See docs/qos.md.
+    resourceThreshold:
+      enable: true

@@ -292,3 +292,48 @@ tests:
             exp_annotations:
               summary: Batch or mid pods on bad are not held to their limits.
               runbook: docs/monitoring.md#deviceagentpodsuncapped
+
+  - interval: 1m
+    input_series:
+      - series: device_agent_qos_eviction_blocked{instance="bad",reason="budget"}
+        values: 1x40
+      - series: device_agent_qos_eviction_blocked{instance="brief",reason="api_server"}
+        values: 0x27 1x12
+    alert_rule_test:
+      - alertname: DeviceAgentEvictionBlocked
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, reason: budget}
+            exp_annotations:
+              summary: "Batch pods on bad cannot be evicted: budget."
+              runbook: docs/monitoring.md#deviceagentevictionblocked
+
+  - interval: 1m
+    input_series:
+      - series: device_agent_qos_batch_cpu_at_minimum{instance="bad"}
+        values: 1x40
+      - series: device_agent_qos_batch_cpu_at_minimum{instance="peak"}
+        values: 0x15 1x24
+    alert_rule_test:
+      - alertname: DeviceAgentBatchAtMinimum
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: Batch pods on bad get only their minimum of CPU.
+              runbook: docs/monitoring.md#deviceagentbatchatminimum
+
+  - interval: 1m
+    input_series:
+      - series: device_agent_node_resource_term{node="bad",resource="batch-cpu",term="floor"}
+        values: 500x90
+      - series: device_agent_node_resource_term{node="fine",resource="batch-cpu",term="capacity"}
+        values: 500x90
+    alert_rule_test:
+      - alertname: DeviceAgentFloorHolds
+        eval_time: 70m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: bad, resource: batch-cpu, term: floor}
+            exp_annotations:
+              summary: Pods on bad request more batch-cpu than is idle.
+              runbook: docs/monitoring.md#deviceagentfloorholds

@@ -146,3 +146,27 @@ groups:
         annotations:
           summary: "Batch or mid pods on {{ $labels.instance }} are not held to their limits."
           runbook: docs/monitoring.md#deviceagentpodsuncapped
+
+      - alert: DeviceAgentEvictionBlocked
+        expr: device_agent_qos_eviction_blocked > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Batch pods on {{ $labels.instance }} cannot be evicted: {{ $labels.reason }}."
+          runbook: docs/monitoring.md#deviceagentevictionblocked
+
+      - alert: DeviceAgentBatchAtMinimum
+        expr: avg_over_time(device_agent_qos_batch_cpu_at_minimum[10m]) > 0.9
+        for: 20m
+        labels: {severity: warning}
+        annotations:
+          summary: "Batch pods on {{ $labels.instance }} get only their minimum of CPU."
+          runbook: docs/monitoring.md#deviceagentbatchatminimum
+
+      - alert: DeviceAgentFloorHolds
+        expr: device_agent_node_resource_term{term="floor"} > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: "Pods on {{ $labels.node }} request more {{ $labels.resource }} than is idle."
+          runbook: docs/monitoring.md#deviceagentfloorholds

@@ -19,12 +19,14 @@ from tests.support.node_resource import (
     BATCH_MEMORY,
     KOORD,
     MID_CPU,
+    Host,
     device,
     iso,
     node,
     node_metric,
     paths_under,
     pod,
+    topology,
 )
 from tests.support.shared import shared_path
 from tests.support.wait import eventually, wait_for_value, wait_until
@@ -44,7 +46,10 @@ spec:
   scope: Cluster
   names: {kind: NodeResourceTopology, plural: noderesourcetopologies}
   versions:
-    - {name: v1alpha1, served: true, storage: true, schema: {openAPIV3Schema: {type: object}}}
+    - name: v1alpha1
+      served: true
+      storage: true
+      schema: {openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}}
 """
 
 
@@ -289,6 +294,40 @@ def test_a_bad_config_map_keeps_the_last_good_one(api, controller, measured_node
     assert offered(api, BATCH_CPU) == 40_000
 
 
+def test_qos_follows_the_config_map_and_evicts_nothing_unmeasured(api, controller, tmp_path):
+    host = Host(tmp_path)
+    host.set_cgroup("kubepods")
+    put(api, node(published={BATCH_CPU: 100}))
+    put(api, pod("job", limits={BATCH_CPU: "100"}))
+    uid = api.get("Pod", "job")["metadata"]["uid"]
+    host.set_cgroup(f"kubepods/besteffort/pod{uid}", memory=2**30)
+    configure(api, {"enable": True})
+    agent = controller(source="local")
+    agent.configure({"host": {"sysfs": host.paths.sysfs, "proc": host.paths.proc}})
+    wait_status(agent.start(), "nothing takes it back")
+
+    def set_thresholds(**fields):
+        strategy = {"clusterStrategy": {"enable": True, **fields}}
+        configure(api, {"enable": True}, resource_threshold=strategy)
+
+    set_thresholds(memoryEvictThresholdPercent=80)
+    wait_status(agent, "they are evicted from 80 %")
+    set_thresholds(memoryEvictThresholdPercent=10, memoryEvictLowerPercent=20)
+    (event,) = wait_until(lambda: api.list("Event", NAMESPACE))
+    assert "the last good one stays: clusterStrategy.memoryEvictLowerPercent" in event["message"]
+    wait_status(agent, "they are evicted from 80 %")
+
+    counter = host.file("kubepods", "cpu.stat")
+    counter.unlink()
+    agent.wait_metric("device_agent_qos_eviction_blocked", 1, reason="stale")
+    host.set_node(0, 60 * 2**30)
+    wait_status(agent, "eviction is blocked: the figures are")
+    assert agent.metric("device_agent_qos_evictions_total") is None
+    host.set_cgroup("kubepods")
+    wait_until(lambda: "deletionTimestamp" in api.get("Pod", "job")["metadata"])
+    assert wait_until(lambda: api.list("Event", "default"))[0]["reason"] == "BatchEvicted"
+
+
 def test_degrading_follows_the_floor_down(api, controller, measured_node):
     configure(api, {"enable": True, "degradeTimeMinutes": 1})
     put(api, pod("large", limits={BATCH_CPU: "2000"}))
@@ -343,8 +382,7 @@ def test_a_gpu_that_is_gone_is_no_longer_offered(api, controller, measured_node)
 def test_ratios_come_from_the_config_map_and_the_topology(api, controller, measured_node):
     api.apply(TOPOLOGY_CRD)
     info = {KOORD + "cpu-basic-info": '{"cpuModel": "Fast"}'}
-    topology = {"apiVersion": "topology.node.k8s.io/v1alpha1", "kind": "NodeResourceTopology"}
-    api.create(topology | {"metadata": {"name": "node-1", "annotations": info}})
+    api.create(topology() | {"metadata": {"name": "node-1", "annotations": info}})
     ratios = {
         "cpu_normalization": {"enable": True, "ratioModel": {"Fast": {"baseRatio": 1.5}}},
         "resource_amplification": {"enable": True, "resourceAmplificationRatio": {"cpu": 2}},
@@ -360,6 +398,62 @@ def test_ratios_come_from_the_config_map_and_the_topology(api, controller, measu
     wait_offered(api, BATCH_CPU, None)
     annotations = api.get("Node", "node-1")["metadata"]["annotations"]
     assert KOORD + "resource-amplification-ratio" not in annotations
+
+
+def test_zones_get_their_batch_and_switching_off_withdraws_all(api, controller, measured_node):
+    api.apply(TOPOLOGY_CRD)
+    created = api.create(topology("50", "50"))
+    for name, millicores in (("large", "2000"), ("small", "100")):
+        put(api, pod(name, limits={BATCH_CPU: millicores}))
+    agent = controller().start()
+
+    def zones():
+        stored = api.get("NodeResourceTopology", "node-1")["zones"]
+        assert [zone | {"resources": zone["resources"][:2]} for zone in stored] == created["zones"]
+        entries = [each for zone in stored for each in zone["resources"]]
+        return [
+            {each[part] for part in ("capacity", "allocatable", "available")}
+            for each in entries
+            if each["name"] == BATCH_CPU
+        ]
+
+    wait_for_value(zones, [{"25000"}] * 2)
+    put(api, node_metric(system="30"))
+    wait_for_value(zones, [{"15000"}] * 2)
+
+    agent.reload({"controllers": {"nodeResource": {"enabled": False}}})
+    wait_offered(api, BATCH_CPU, 2100)
+    wait_for_value(zones, [{"0"}] * 2)
+    assert (offered(api, BATCH_MEMORY), offered(api, MID_CPU)) == (None, None)
+    agent.stop()
+    api.delete("Pod", "small", grace=0)
+    agent.start()
+    wait_offered(api, BATCH_CPU, 2000)
+    api.delete("Pod", "large", grace=0)
+    wait_offered(api, BATCH_CPU, None)
+    wait_status(agent, "nothing is left to withdraw")
+
+    agent.stop()
+    assert "withdraw" not in agent.start().cli("status").stdout, "or it would take Koordinator's"
+
+
+def test_withdrawal_gives_way_to_another_publisher(api, controller, measured_node):
+    put(api, pod("job", limits={BATCH_CPU: "100"}))
+    agent = controller().start()
+    wait_offered(api, BATCH_CPU, 50_000)
+    agent.reload({"controllers": {"nodeResource": {"enabled": False}}})
+    wait_status(agent, "100 of kubernetes.io/batch-cpu stay")
+    put(api, node(published={BATCH_CPU: 7000}))
+    api.delete("Pod", "job", grace=0)
+    wait_status(agent, "nothing is left to withdraw")
+    assert offered(api, BATCH_CPU) == 7000
+
+
+def test_the_last_agent_of_a_cluster_withdraws_for_all_nodes(api, controller, measured_node):
+    agent = controller(scope="cluster").start()
+    wait_offered(api, BATCH_CPU, 50_000)
+    agent.reload({"controllers": {"nodeResource": {"enabled": False}}})
+    wait_offered(api, BATCH_CPU, None, timeout=90)
 
 
 def test_old_figures_are_corrected_at_start_and_can_be_removed(api, controller, measured_node):

@@ -4,17 +4,16 @@ import json
 import os
 import re
 import sys
-import time
 
 import pytest
 
 from agent.quantity import parse_quantity
 from tests.support.cluster.pods import container, pod_manifest
 from tests.support.node_resource import BATCH_CPU, BATCH_MEMORY, KOORD, MID_CPU
+from tests.support.pod_cgroups import SPIN, burn_rate, caps
 from tests.support.systemd import UNIT_DIR
 from tests.support.wait import wait_for_value, wait_until
 
-SPIN = "while :; do :; done"
 TERM = "device_agent_node_resource_term"
 LIMITED = "device_agent_node_resource_limited_pods"
 MIB = 2**20
@@ -52,39 +51,6 @@ def agent(cluster, start_agent, idle):
     agent = start_agent(colocation(cpuReclaimThresholdPercent=100 * (times + 1)))
     wait_for_value(lambda: offered(cluster, BATCH_CPU), idle)
     return agent
-
-
-def control(cluster, pod, *names):
-    """The words in the first of these files that the pod's cgroup has, under either version."""
-    found = cluster.run("find", "/sys/fs/cgroup", "-name", f"pod{pod.uid}", check=False).stdout
-    files = [cluster.path(f"{each}/{name}") for name in names for each in found.split()]
-    words = next((file.read_text().split() for file in files if file.exists()), None)
-    assert words, f"pod {pod.name} has no cgroup"
-    return words
-
-
-def caps(cluster, pod):
-    """Millicores and bytes, each None if there is no cap."""
-    quota = control(cluster, pod, "cpu.max", "cpu.cfs_quota_us")[0]
-    memory = control(cluster, pod, "memory.max", "memory.limit_in_bytes")[0]
-    return (
-        None if quota in ("max", "-1") else int(quota) // 100,
-        None if memory == "max" or int(memory) > 2**62 else int(memory),
-    )
-
-
-def burn_rate(cluster, pod):
-    """Millicores, by the kernel's own account, over two seconds."""
-
-    def read():
-        words = control(cluster, pod, "cpuacct.usage", "cpu.stat")
-        used = int(words[0]) / 1e6 if len(words) == 1 else int(words[1]) / 1e3
-        return used, time.monotonic()
-
-    used_before, began = read()
-    wait_until(lambda: time.monotonic() > began + 2)
-    used_after, ended = read()
-    return (used_after - used_before) / (ended - began)
 
 
 def test_a_busy_pod_lowers_batch_by_what_it_burns_until_it_ends(cluster, agent, idle):

@@ -85,6 +85,25 @@ def device(name="node-1", *, gpus=0, rdma=0, broken=0, labels=None):
     }
 
 
+def topology(*cores):
+    """A NUMA zone for each number of cores, with 50 GB."""
+
+    def zone(number, cpu):
+        amounts = {"cpu": cpu, "memory": "50G"}
+        resources = [
+            {"name": name, "capacity": "1P", "allocatable": amount, "available": "0"}
+            for name, amount in amounts.items()
+        ]
+        return {"name": f"node-{number}", "type": "Node", "resources": resources}
+
+    return {
+        "apiVersion": "topology.node.k8s.io/v1alpha1",
+        "kind": "NodeResourceTopology",
+        "metadata": {"name": "node-1"},
+        "zones": [zone(*each) for each in enumerate(cores)],
+    }
+
+
 def facts_of_node(manifest):
     return objects.node_facts(msgspec.convert(manifest, Node))
 

@@ -18,6 +18,7 @@ from agent.controllers.node_resource.plugins.batch import batch
 from agent.controllers.node_resource.plugins.devices import gpu, rdma
 from agent.controllers.node_resource.plugins.mid import mid
 from agent.controllers.node_resource.plugins.ratios import amplification, normalization
+from agent.controllers.node_resource.zones import ZoneValues, batch_by_zone
 
 # Each is given what the plugins before it have offered.
 _PLUGINS: dict[str, Callable[[Inputs, Offer], Offer]] = {
@@ -39,6 +40,7 @@ class Calculation(Struct, frozen=True, kw_only=True):
     skipped: Mapping[str, str] = {}
     """The reason, by plugin. So is `failed`."""
     failed: Mapping[str, str] = {}
+    zones: ZoneValues = {}
 
 
 def calculate(inputs: Inputs, plugins: Sequence[str] = names.PLUGINS) -> Calculation:
@@ -57,7 +59,11 @@ def calculate(inputs: Inputs, plugins: Sequence[str] = names.PLUGINS) -> Calcula
         for name, floor in floors.items()
     }
     return Calculation(
-        offer=offer | Offer(resources=raised), floors=floors, skipped=skipped, failed=failed
+        offer=offer | Offer(resources=raised),
+        floors=floors,
+        skipped=skipped,
+        failed=failed,
+        zones=batch_by_zone(inputs, offer),
     )
 
 

@@ -1,7 +1,8 @@
-"""What `doctor` checks for node resources: that the pods' cgroups can be found."""
+"""What `doctor` checks for node resources: the pods' cgroups, and that batch is only lent."""
 
 from collections.abc import Iterator
 
+from agent.controllers.node_resource import names
 from agent.controllers.node_resource.local import cgroups
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.errors import AgentError, describe
@@ -9,6 +10,9 @@ from agent.manager.findings import Check, Finding
 from agent.settings.types import Paths
 
 check = Check("cgroups")
+qos = Check("qos")
+
+NEVER_TAKEN_BACK = "batch is on sale, and nothing takes it back when the main workload needs it"
 
 
 def checks(settings: NodeResourceSettings, paths: Paths) -> Iterator[Finding]:
@@ -20,3 +24,7 @@ def checks(settings: NodeResourceSettings, paths: Paths) -> Iterator[Finding]:
         yield check.problem(describe(error))
     else:
         yield check.ok(f"kubelet's pods are found: {layout}")
+    # What the ConfigMap says, only the running agent knows.
+    sells = names.BATCH in names.enabled_plugins(settings.plugins)
+    if sells and settings.colocation and settings.colocation.enable and not settings.may_reclaim:
+        yield qos.warning(NEVER_TAKEN_BACK, "set controllers.nodeResource.resourceThreshold.enable")

@@ -20,6 +20,7 @@ from agent.controllers.node_resource.model import Unknown
 from agent.controllers.node_resource.objects import ConfigMap
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.node_resource.strategy import read_colocation
+from agent.controllers.node_resource.thresholds import ThresholdConfig, read_thresholds
 
 log = structlog.get_logger()
 
@@ -45,12 +46,16 @@ class Configuration:
             lambda text: read_json(text, HostApplications),
             "SLOCfgUnmarshalFailed",
         )
+        self._thresholds = Key(
+            "resource-threshold-config", read_thresholds, "SLOCfgUnmarshalFailed"
+        )
         plugins = names.enabled_plugins(settings.plugins)
         in_use: dict[Key[Any], bool] = {
             self._colocation: settings.colocation is None,
             self.normalization: names.NORMALIZATION in plugins,
             self.amplification: names.AMPLIFICATION in plugins,
             self.host_applications: settings.source == "local",
+            self._thresholds: settings.reads_thresholds,
         }
         self._keys = [key for key, used in in_use.items() if used]
         self._existed = False
@@ -60,6 +65,12 @@ class Configuration:
     @property
     def colocation(self) -> Colocation | Unknown:
         return self._settings.colocation or self.value(self._colocation)
+
+    @property
+    def thresholds(self) -> ThresholdConfig | None:
+        """None while there have been no good ones."""
+        inline = self._settings.resource_threshold
+        return ThresholdConfig(inline) if inline else self._thresholds.value
 
     def value(self, key: Key[T]) -> T | Unknown:
         if key.value is not None:

@@ -11,9 +11,11 @@ from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_resource import explanation
 from agent.controllers.node_resource.configuration import Configuration
 from agent.controllers.node_resource.explanation import ReconcileResult
+from agent.controllers.node_resource.local.caps import Caps
 from agent.controllers.node_resource.local.source import LocalSource
 from agent.controllers.node_resource.manifests import LEASE
 from agent.controllers.node_resource.names import EXPLAIN_LABEL
+from agent.controllers.node_resource.published import PublishedNote
 from agent.controllers.node_resource.publisher import Publisher
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.manager.report import Report
@@ -28,16 +30,22 @@ class NodeResource:
     def __init__(
         self, settings: NodeResourceSettings, cluster: Cluster, paths: Paths, metrics: Metrics
     ) -> None:
-        self._settings, self._cluster, self._metrics = settings, cluster, metrics
-        self._configuration = Configuration(settings)
+        self.settings, self._cluster, self._metrics = settings, cluster, metrics
+        self.configuration = Configuration(settings)
         self._local: LocalSource | None = None
         if settings.source == "local":
-            self._local = LocalSource(settings, paths, self._configuration)
+            self._local = LocalSource(settings, paths, self.configuration)
+        self._published = PublishedNote(paths.state_dir)
         self._election: Election | None = None
         self._publisher: Publisher | None = None
 
+    @property
+    def caps(self) -> Caps:
+        assert self._local, "only source `local` caps pods"
+        return self._local.caps
+
     async def run(self) -> None:
-        if self._settings.scope == "node":
+        if self.settings.scope == "node":
             await self._serve()
         else:
             self._election = self._cluster.election(*LEASE)
@@ -58,7 +66,7 @@ class NodeResource:
                 f"{len(results) - len(explained)} more nodes are not shown; "
                 f"to see one, give it the label {EXPLAIN_LABEL}=true"
             )
-        warnings = self._configuration.warnings()
+        warnings = [*self.configuration.warnings(), *self._publisher.zone_writer.problem.texts]
         if problem := input_cache.metric_problem():
             warnings.append(f"{problem}; source nodeMetric needs koordlet's NodeMetrics")
         warnings += [f"{last.node.name}: {text}" for last in explained for text in _troubles(last)]
@@ -74,11 +82,12 @@ class NodeResource:
         local = self._local
         measured = (lambda: local.meter.usage.value) if local else None
         publisher = self._publisher = Publisher(
-            self._settings, self._cluster, self._configuration, self._metrics, measured
+            self.settings, self._cluster, self.configuration, self._metrics, measured
         )
         try:
             with self._metrics.collecting(lambda: self._collect(publisher)):
                 async with asyncio.TaskGroup() as group:
+                    group.create_task(self._published.save(self.settings))
                     group.create_task(publisher.run())
                     if local:
                         on_usage = publisher.queue.add
@@ -97,13 +106,13 @@ class NodeResource:
     def _summary(self, publisher: Publisher) -> str:
         if obstacle := publisher.input_cache.obstacle():
             return f"writing nothing; waiting for {obstacle}"
-        if self._settings.scope == "node" and not publisher.input_cache.nodes:
+        if self.settings.scope == "node" and not publisher.input_cache.nodes:
             return "writing nothing; kubelet has not registered this Node"
         results = publisher.results.values()
         enabled = sum(last.strategy.enable for last in results)
         degraded = sum(bool(last.degraded) for last in results)
         return (
-            f"scope {self._settings.scope}, source {self._settings.source}; "
+            f"scope {self.settings.scope}, source {self.settings.source}; "
             f"nodes: {len(results)}, enabled: {enabled}, degraded: {degraded}"
         )
 

@@ -75,6 +75,8 @@ def lines(last: ReconcileResult) -> Iterator[str]:
         yield f"  strategy overridden by {', '.join(last.strategy.overridden_by)}"
     for name, value in last.sums.items():
         yield from _sum_lines(name, value, last.node.published.get(name))
+    for zone, values in last.calculation.zones.items():
+        yield f"  NUMA zone {zone}: " + ", ".join(f"{k} {_shown(n)}" for k, n in values.items())
     for name, text in last.calculation.offer.annotations.items():
         if text and name != ORIGIN_ANNOTATION:
             yield f"  {name}: {text}"
@@ -90,6 +92,7 @@ def details(last: ReconcileResult) -> dict[str, Any]:
         "overriddenBy": list(last.strategy.overridden_by),
         "skipped": dict(last.calculation.skipped),
         "failed": dict(last.calculation.failed),
+        "zones": dict(last.calculation.zones),
         "resources": {
             name: _sum_details(value, last.node.published.get(name))
             for name, value in last.sums.items()
@@ -136,11 +139,16 @@ def _sum_lines(name: str, value: Sum, published: Number | None) -> Iterator[str]
     in_bytes = name.endswith("-memory")
     unit = " in bytes" if in_bytes else " in millicores" if name in IDLE_RESOURCES else ""
     yield f"  {name}{unit}" + (f": only the floor, because {value.note}" if value.note else "")
+    yield from term_lines(value, on_node, in_bytes=in_bytes)
+
+
+def term_lines(value: Sum, remark: str, *, in_bytes: bool = False) -> Iterator[str]:
+    """The terms one below another, with `remark` beside their sum."""
     rows = [
         ("-" if term.value < 0 else "+", max(term.value, -term.value), term.name, term.note)
         for term in value.terms
     ]
-    rows.append(("=", value.exact, "value", on_node))
+    rows.append(("=", value.exact, "value", remark))
     width = max(len(_shown(amount)) for _, amount, _, _ in rows)
     for sign, amount, label, note in rows:
         rough = f" {approximate_bytes(float(amount)):>8}" if in_bytes else ""

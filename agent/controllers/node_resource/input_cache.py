@@ -148,6 +148,7 @@ class InputCache:
             amplification=configuration.value(configuration.amplification),
             gpu_shared=self._settings.gpu_shared,
             protect_pods=self._settings.protect_pods,
+            zones=() if isinstance(topology, Unknown) else topology.zones,
         )
 
     def wrote(self, before: NodeFacts, after: NodeFacts) -> None:

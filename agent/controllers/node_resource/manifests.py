@@ -1,5 +1,7 @@
 """What the controller reads and writes, and so the access that it needs."""
 
+from msgspec.structs import replace
+
 from agent.cluster.kinds import CONFIG_MAPS, NODES, PODS, Kind
 from agent.cluster.runtime.manifests import (
     ACCOUNT_NAMESPACE,
@@ -24,7 +26,7 @@ def watched_kinds(settings: NodeResourceSettings) -> list[Kind]:
         or plugins & {names.NORMALIZATION, names.AMPLIFICATION},
         NODE_METRICS: settings.source == "nodeMetric" and plugins & {names.BATCH, names.MID},
         DEVICES: plugins & {names.GPU, names.RDMA},
-        TOPOLOGIES: names.NORMALIZATION in plugins,
+        TOPOLOGIES: plugins & {names.NORMALIZATION, names.BATCH},
     }
     return [kind for kind, needed in wanted.items() if needed]
 
@@ -36,6 +38,7 @@ def requirements(settings: NodeResourceSettings) -> Requirements:
         Rule(NODES, ("patch",), subresource="status"),
         Rule(PODS, WATCH),
     ]
+    plugins = names.enabled_plugins(settings.plugins)
     namespace, _, name = settings.config_map.partition("/")
     # With its own measurements and rules, the controller works on whatever it may read.
     local = settings.source == "local"
@@ -45,7 +48,15 @@ def requirements(settings: NodeResourceSettings) -> Requirements:
             rules.append(Rule(kind, WATCH, namespace=namespace, names=(name,), optional=optional))
             rules.append(event_rule(namespace))
         else:
-            rules.append(Rule(kind, WATCH, optional=local))
+            zones_only = kind is TOPOLOGIES and names.NORMALIZATION not in plugins
+            rules.append(Rule(kind, WATCH, optional=local or zones_only))
+    if names.BATCH in plugins:
+        rules.append(Rule(TOPOLOGIES, ("get", "update"), optional=True))
+    if settings.may_reclaim:
+        # The ConfigMap may well leave `qos` off.
+        optional = settings.reads_thresholds
+        rules.append(Rule(PODS, ("create",), subresource="eviction", optional=optional))
+        rules.append(replace(event_rule(namespace=""), optional=optional))
     if settings.scope == "cluster":
         rules += lease_rules(*LEASE)
     return Requirements(tuple(rules))

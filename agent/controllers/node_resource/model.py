@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from agent.controllers.node_resource.amounts import Number
 from agent.controllers.node_resource.config_map import Amplification, Normalization
-from agent.controllers.node_resource.objects import DeviceFacts, NodeFacts, NoUsage, Usage
+from agent.controllers.node_resource.objects import DeviceFacts, NodeFacts, NoUsage, Usage, Zone
 from agent.controllers.node_resource.pod_facts import PodFacts
 from agent.controllers.node_resource.strategy import Strategy
 
@@ -46,6 +46,7 @@ class Inputs(Struct, frozen=True, kw_only=True):
     amplification: Amplification | Unknown = Amplification()
     gpu_shared: bool = False
     protect_pods: bool = True
+    zones: tuple[Zone, ...] = ()
 
 
 class Term(Struct, frozen=True, gc=False):

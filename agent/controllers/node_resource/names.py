@@ -39,6 +39,11 @@ NORMALIZATION_ANNOTATION = NODE_PREFIX + "cpu-normalization-ratio"
 AMPLIFICATION_ANNOTATION = NODE_PREFIX + "resource-amplification-ratio"
 EXPLAIN_LABEL = "device-agent/explain"
 
+# In `stateDir`, from the controller's first start until all that it published is withdrawn.
+PUBLISHED_FILE = "node-resources.json"
+# In `runtimeDir`, while `qos` has lowered the CPU quota of any pod.
+QUOTA_RECORD = "usual-cpu-quotas"
+
 
 def enabled_plugins(items: Sequence[str]) -> tuple[str, ...]:
     """Read a list of `Name`, `-Name` and `*`. The first item that names a plugin decides."""

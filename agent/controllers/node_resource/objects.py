@@ -3,8 +3,9 @@
 Facts leave out what does not concern us, such as a heartbeat, so that it starts no reconcile.
 """
 
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -13,7 +14,13 @@ from msgspec import Struct
 from agent.cluster.kinds import Kind
 from agent.cluster.records import Meta, Node, ObjectMeta, Record
 from agent.controllers.node_resource.amounts import NOTHING, Amount, Number, amount_of, number
-from agent.controllers.node_resource.names import GPU_LABELS, GPU_SUMMED, NODE_PREFIX, RESOURCES
+from agent.controllers.node_resource.names import (
+    BATCH_RESOURCES,
+    GPU_LABELS,
+    GPU_SUMMED,
+    NODE_PREFIX,
+    RESOURCES,
+)
 
 NODE_METRICS = Kind("slo.koordinator.sh", "v1alpha1", "NodeMetric", "nodemetrics")
 DEVICES = Kind("scheduling.koordinator.sh", "v1alpha1", "Device", "devices")
@@ -186,18 +193,56 @@ def device_facts(device: Device) -> DeviceFacts:
     )
 
 
+class _ZoneResource(Record, frozen=True):
+    name: str = ""
+    allocatable: str | int = 0
+
+
+class _Zone(Record, frozen=True):
+    name: str = ""
+    resources: tuple[_ZoneResource, ...] | None = None
+
+
 class Topology(Record, frozen=True):
     metadata: ObjectMeta
+    zones: tuple[_Zone, ...] | None = None
+
+
+class Zone(Struct, frozen=True, kw_only=True):
+    """A NUMA zone that lists CPU and memory."""
+
+    name: str
+    number: int
+    allocatable: Amount
+    published: Mapping[str, Number] = {}
+    """Its batch resources."""
 
 
 class TopologyFacts(Struct, frozen=True):
     name: str
     cpu_info: str
+    zones: tuple[Zone, ...] = ()
 
 
 def topology_facts(topology: Topology) -> TopologyFacts:
     meta = topology.metadata
-    return TopologyFacts(meta.name, meta.annotations.get(CPU_INFO_ANNOTATION, ""))
+    zones = tuple(_numa_zones(topology.zones or ()))
+    return TopologyFacts(meta.name, meta.annotations.get(CPU_INFO_ANNOTATION, ""), zones)
+
+
+def _numa_zones(zones: Sequence[_Zone]) -> Iterator[Zone]:
+    for position, zone in enumerate(zones):
+        listed = {each.name: str(each.allocatable) for each in zone.resources or ()}
+        if "cpu" in listed and "memory" in listed:
+            numbered = re.fullmatch(r"node-([0-9]{1,9})", zone.name)
+            yield Zone(
+                name=zone.name,
+                number=int(numbered[1]) if numbered else position,
+                allocatable=amount_of(listed),
+                published={
+                    name: number(listed[name]) for name in BATCH_RESOURCES if name in listed
+                },
+            )
 
 
 class ConfigMap(Record, frozen=True):

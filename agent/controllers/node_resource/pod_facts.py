@@ -4,17 +4,18 @@ import math
 import sys
 from collections.abc import Callable
 
+import msgspec
 from msgspec import Struct
 
-from agent.cluster.records import Container, Pod, PodSpec
+from agent.cluster.records import Container, Pod, PodSpec, Record
 from agent.controllers.node_resource.amounts import Amount, Number, amount_of, number
 from agent.controllers.node_resource.names import IDLE_RESOURCES
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
 LOW_PRIORITIES = (BATCH, FREE)
 
-_QOS_LABEL = "koordinator.sh/qosClass"
-_PRIORITY_LABEL = "koordinator.sh/priority-class"
+QOS_LABEL = "koordinator.sh/qosClass"
+PRIORITY_LABEL = "koordinator.sh/priority-class"
 _QOS_CLASSES = ("LSE", "LSR", "LS", "BE", "SYSTEM")
 _QOS_OF_KUBERNETES = {"Guaranteed": "LSR", "Burstable": "LS", "BestEffort": "BE"}
 _PRIORITY_OF_THOUSAND = {9: PROD, 7: MID, 5: BATCH, 3: FREE}
@@ -33,6 +34,16 @@ class PodFacts(Struct, frozen=True, kw_only=True, gc=False):
     request: Amount = Amount()
     lent_requests: tuple[tuple[str, int], ...] = ()
     """Its requests for batch and mid resources."""
+    numa_nodes: tuple[int, ...] = ()
+    """Where Koordinator's scheduler has placed it, if anywhere."""
+
+
+class _NumaNode(Record, frozen=True):
+    node: int = 0
+
+
+class _ResourceStatus(Record, frozen=True):
+    numa_node_resources: tuple[_NumaNode, ...] = ()
 
 
 def pod_facts(pod: Pod) -> PodFacts:
@@ -45,6 +56,7 @@ def pod_facts(pod: Pod) -> PodFacts:
         qos=sys.intern(qos),
         request=Amount(_request(pod.spec, "cpu", 1000), _request(pod.spec, "memory")),
         lent_requests=_lent_requests(pod.spec),
+        numa_nodes=_numa_nodes(pod.metadata.annotations.resource_status),
     )
 
 
@@ -76,12 +88,12 @@ def peak(spec: PodSpec, need: Callable[[Container], Number]) -> Number:
 
 
 def _qos(pod: Pod) -> str:
-    label = pod.metadata.labels.get(_QOS_LABEL, "")
+    label = pod.metadata.labels.get(QOS_LABEL, "")
     return label if label in _QOS_CLASSES else _QOS_OF_KUBERNETES.get(kubernetes_qos(pod), "LS")
 
 
 def _priority(pod: Pod, qos: str) -> str:
-    label = pod.metadata.labels.get(_PRIORITY_LABEL)
+    label = pod.metadata.labels.get(PRIORITY_LABEL)
     if label is None:
         label = _PRIORITY_OF_THOUSAND.get((pod.spec.priority or 0) // 1000)
     if label in (PROD, MID, BATCH, FREE):
@@ -103,3 +115,13 @@ def _lent_requests(spec: PodSpec) -> tuple[tuple[str, int], ...]:
     return tuple(
         (name, math.ceil(_request(spec, name))) for name in IDLE_RESOURCES if name in asked
     )
+
+
+def _numa_nodes(annotation: str) -> tuple[int, ...]:
+    if not annotation:
+        return ()
+    try:
+        status = msgspec.json.decode(annotation, type=_ResourceStatus)
+    except (ValueError, RecursionError):
+        return ()
+    return tuple({each.node for each in status.numa_node_resources})

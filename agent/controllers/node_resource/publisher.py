@@ -23,6 +23,8 @@ from agent.controllers.node_resource.names import enabled_plugins
 from agent.controllers.node_resource.objects import NoUsage, Usage, node_facts
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.node_resource.writing import decide, patch_for
+from agent.controllers.node_resource.zone_writer import ZoneWriter
+from agent.controllers.node_resource.zones import have_moved
 from agent.notice import Notice
 from agent.telemetry.metrics import Metrics
 
@@ -68,6 +70,7 @@ class Publisher:
             on_change=self.queue.add,
             on_metric_deleted=self._forget_write,
         )
+        self.zone_writer = ZoneWriter(cluster.client)
         self._cluster, self._measured = cluster, measured
         self._plugins = enabled_plugins(settings.plugins)
         self._written: dict[str, _StatusWrite] = {}
@@ -123,6 +126,10 @@ class Publisher:
         except ApiError as error:
             self.results[name] = replace(this, error=str(error))
             raise
+        # Small changes wait for the Node's next write, and so for its timer.
+        threshold = 0 if decision.status else inputs.strategy.resource_diff_threshold
+        if have_moved(inputs.zones, calculation.zones, threshold):
+            await self.zone_writer.write(name, calculation.zones)
         return self._seconds_to_next_reconcile(inputs, calculation)
 
     async def _write(self, this: ReconcileResult) -> ReconcileResult:

@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from agent.controllers.node_resource.colocation import Colocation, selector_problem
 from agent.controllers.node_resource.names import enabled_plugins
+from agent.controllers.node_resource.thresholds import ResourceThreshold, check_order
 from agent.settings.types import Section, SettingError
 
 _OBJECT_NAME = r"[a-z0-9]([-a-z0-9.]*[a-z0-9])?"
@@ -46,6 +47,23 @@ class NodeResourceSettings(Section, frozen=True):
         bool,
         Meta(description="Publish koordinator.sh/gpu.shared, as gate EnableSyncGPUSharedResource."),
     ] = False
+    resource_threshold: Annotated[
+        ResourceThreshold | None,
+        Meta(
+            description="When batch pods are held back and evicted. Unset: as `configMap` says, "
+            "if `colocation` is unset too."
+        ),
+    ] = None
+
+    @property
+    def reads_thresholds(self) -> bool:
+        """Whether they come from the ConfigMap. With source `nodeMetric` koordlet acts on them."""
+        return self.source == "local" and self.colocation is None and not self.resource_threshold
+
+    @property
+    def may_reclaim(self) -> bool:
+        inline = self.resource_threshold
+        return self.enabled and (self.reads_thresholds or bool(inline and inline.enable))
 
     def __post_init__(self) -> None:
         try:
@@ -56,6 +74,8 @@ class NodeResourceSettings(Section, frozen=True):
             raise SettingError(
                 "scope", "one agent cannot measure other nodes; set source: nodeMetric as well"
             )
+        if self.resource_threshold:
+            self._check_thresholds(self.resource_threshold)
         if not re.fullmatch(f"{_OBJECT_NAME}/{_OBJECT_NAME}", self.config_map):
             raise SettingError(
                 "configMap", f"{self.config_map!r} is not namespace/name; write both, in lower case"
@@ -66,3 +86,15 @@ class NodeResourceSettings(Section, frozen=True):
                     f"colocation.nodeConfigs[{index}].nodeSelector",
                     f"{problem}, so the entry matches no node; correct it, or write {{}} for all",
                 )
+
+    def _check_thresholds(self, inline: ResourceThreshold) -> None:
+        try:
+            check_order(inline)
+        except SettingError as error:
+            raise SettingError(f"resourceThreshold.{error.key}", str(error)) from None
+        if inline.enable and self.source != "local":
+            raise SettingError(
+                "resourceThreshold",
+                "with source nodeMetric koordlet takes capacity back; "
+                "put the thresholds in its ConfigMap, or set source: local",
+            )

@@ -1,5 +1,6 @@
 """Takes off the Nodes all that the enabled plugins publish, for when the agent is going away."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Mapping
 from typing import TypeVar
@@ -12,11 +13,20 @@ from agent.cluster.kinds import NODES, PODS, Kind, field_equals
 from agent.cluster.records import Node, Pod
 from agent.cluster.runtime.informer import PAGE_SIZE
 from agent.controllers.node_resource import names
-from agent.controllers.node_resource.objects import DEVICES, NodeFacts, node_facts
+from agent.controllers.node_resource.objects import (
+    DEVICES,
+    TOPOLOGIES,
+    NodeFacts,
+    Topology,
+    node_facts,
+    topology_facts,
+)
 from agent.controllers.node_resource.plugins.batch import origin
 from agent.controllers.node_resource.pod_facts import pod_facts
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.node_resource.writing import patch_for
+from agent.controllers.node_resource.zone_writer import ZoneWriter
+from agent.controllers.node_resource.zones import have_moved, reset
 
 R = TypeVar("R")
 
@@ -48,19 +58,20 @@ async def unpublish(
     Stop the controller first, or it publishes again. `force` removes even what pods request, and
     kubelet then fails those pods when it next starts. Raises `ApiError`; safe to repeat.
     """
-    own = settings.scope == "node"
+    only = node_name if settings.scope == "node" else ""
     plugins = set(names.enabled_plugins(settings.plugins))
-    if not await _has_devices(client, field_equals("metadata.name", node_name) if own else ""):
+    if not await _has_devices(client, _named(only)):
         plugins -= {names.GPU, names.RDMA}
     floors: defaultdict[str, Counter[str]] = defaultdict(Counter)
     if settings.protect_pods and not force:
-        on_node = field_equals("spec.nodeName", node_name) if own else ""
+        on_node = field_equals("spec.nodeName", only) if only else ""
         async for pod in _list(client, PODS, Pod, on_node):
             if (facts := pod_facts(pod)).live:
                 floors[facts.node].update(dict(facts.lent_requests))
-    named = field_equals("metadata.name", node_name) if own else ""
-    nodes = [node_facts(node) async for node in _list(client, NODES, Node, named)]
+    nodes = await list_nodes(client, only)
     removals = [await _clear(client, node, plugins, floors[node.name]) for node in nodes]
+    if names.BATCH in plugins:
+        await _reset_zones(client, _named(only))
     return [removal for removal in removals if removal.removed or removal.kept]
 
 
@@ -79,6 +90,15 @@ async def clean_up(
     return lines
 
 
+async def list_nodes(client: Client, only: str) -> list[NodeFacts]:
+    """All Nodes, unless `only` names one."""
+    return [node_facts(node) async for node in _list(client, NODES, Node, _named(only))]
+
+
+def _named(only: str) -> str:
+    return field_equals("metadata.name", only) if only else ""
+
+
 async def _has_devices(client: Client, fields: str) -> bool:
     """If we cannot list Devices, we never published from them: such resources are not ours."""
     try:
@@ -89,6 +109,15 @@ async def _has_devices(client: Client, fields: str) -> bool:
     except (ForbiddenError, NotFoundError):
         return False
     return True
+
+
+async def _reset_zones(client: Client, fields: str) -> None:
+    writer = ZoneWriter(client)
+    with contextlib.suppress(ForbiddenError, NotFoundError):
+        async for topology in _list(client, TOPOLOGIES, Topology, fields):
+            facts = topology_facts(topology)
+            if have_moved(facts.zones, zeros := reset(facts.zones), 0):
+                await writer.write(facts.name, zeros)
 
 
 async def _list(client: Client, kind: Kind, record: type[R], fields: str) -> AsyncIterator[R]:

@@ -41,6 +41,8 @@ class Caps:
     def __init__(self, sysfs: Path, cgroup_root: Path) -> None:
         self.in_force: dict[str, Cap] = {}
         """By `namespace/name`, as is `problems`."""
+        self.held_lower: Callable[[str], bool] = lambda _path: False
+        """Whether `qos` keeps this cgroup's CPU below its cap, and will put the cap back."""
         self._not_capped: dict[str, Notice] = {}
         self._sysfs, self._cgroup_root = sysfs, cgroup_root
         self._patience = Patience(sysfs, cgroup_root)
@@ -84,7 +86,7 @@ class Caps:
             path, cap, in_force = found[key]
             try:
                 if not in_force:
-                    change = functools.partial(_put_in_force, layout, path, cap)
+                    change = functools.partial(self._put_in_force, layout, path, cap)
                     await self._executor.call(change, deadline=DEADLINE_SECONDS)
                     log.info("pod capped", pod=key, millicores=cap.millicores, memory=cap.memory)
                     if look_until:
@@ -169,10 +171,24 @@ class Caps:
         for key, (pod, asked, _) in wanted.items():
             if path := layout.of_pod(pod):
                 cap = limits.attainable(asked, pod, layout)
-                in_force = limits.is_in_force(layout, path, cap)
+                check = self._shows if self.in_force.get(key) == cap else limits.is_in_force
+                in_force = check(layout, path, cap)
                 if in_force or limits.exists(layout, path):
                     found[key] = (path, cap, in_force)
         return layout, found
+
+    def _put_in_force(self, layout: Layout, path: str, cap: Cap) -> None:
+        """Blocks. systemd accepts a property even if the kernel then refuses it."""
+        limits.apply(layout, path, cap)
+        if not self._shows(layout, path, cap):
+            raise CgroupError(
+                f"the cap was set, but cgroup {path} does not show it; see the journal"
+            )
+
+    def _shows(self, layout: Layout, path: str, cap: Cap) -> bool:
+        """Whether a cap that we have set is still there."""
+        expected = Cap(memory=cap.memory) if self.held_lower(path) else cap
+        return limits.is_in_force(layout, path, expected)
 
     def _settle(self, key: str, cap: Cap | None, problem: str) -> None:
         self.in_force.pop(key, None)
@@ -182,10 +198,3 @@ class Caps:
             self._not_capped.setdefault(key, Notice("pod not capped", pod=key)).set(problem)
         else:
             self._not_capped.pop(key, None)
-
-
-def _put_in_force(layout: Layout, path: str, cap: Cap) -> None:
-    """Blocks. systemd accepts a property even if the kernel then refuses it."""
-    limits.apply(layout, path, cap)
-    if not limits.is_in_force(layout, path, cap):
-        raise CgroupError(f"the cap was set, but cgroup {path} does not show it; see the journal")

@@ -18,7 +18,7 @@ from agent.controllers.node_resource.amounts import CPU, MEMORY, Number, amount_
 from agent.controllers.node_resource.local.cgroups import Layout
 from agent.controllers.node_resource.names import BATCH_RESOURCES, IDLE_RESOURCES, MID_RESOURCES
 from agent.controllers.node_resource.pod_facts import is_sidecar, peak
-from agent.host.cgroups import CgroupError, read
+from agent.host.cgroups import CgroupError, read, write
 
 log = structlog.get_logger()
 
@@ -58,9 +58,13 @@ def attainable(cap: Cap, pod: Pod, layout: Layout) -> Cap:
     """Under cgroup v1 a container whose own `cpu` limit is above the pod's quota cannot start."""
     if layout.unified or not cap.millicores:
         return cap
+    return replace(cap, millicores=max(cap.millicores, largest_cpu_limit(pod)))
+
+
+def largest_cpu_limit(pod: Pod) -> int:
     containers = pod.spec.containers + pod.spec.init_containers
-    largest = max(amount_of(each.resources.limits).cpu for each in containers)
-    return replace(cap, millicores=max(cap.millicores, min(math.ceil(largest), MOST_MILLICORES)))
+    largest = max((amount_of(each.resources.limits).cpu for each in containers), default=0)
+    return min(math.ceil(largest), MOST_MILLICORES)
 
 
 def exists(layout: Layout, path: str) -> bool:
@@ -88,8 +92,7 @@ def apply(layout: Layout, path: str, cap: Cap) -> None:
     refusals = []
     for file, text in _files(layout, path, cap):
         try:
-            with os.fdopen(os.open(file, os.O_WRONLY | os.O_TRUNC), "wb", buffering=0) as control:
-                control.write(text.encode())
+            write(file, text)
         except OSError as error:
             refusals.append(f"cannot write {text} to {file}: {error.strerror}")
     if refusals:

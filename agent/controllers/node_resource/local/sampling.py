@@ -131,11 +131,20 @@ def _left_of(whole: Load, parts: Collection[Load]) -> Load:
 
 
 def _node_counters(proc: Path) -> Counters:
+    total, available, free = node_memory(proc)
+    return Counters(node_cpu_seconds(proc), total - available, available - free)
+
+
+def node_cpu_seconds(proc: Path) -> float:
     ticks = read(f"{proc}/stat").partition(b"\n")[0].split()[1:8]
     user, nice, system, _idle, _iowait, irq, softirq = map(int, ticks)
+    return (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
+
+
+def node_memory(proc: Path) -> tuple[int, int, int]:
+    """The total, the available and the free bytes."""
     meminfo = read(f"{proc}/meminfo")
     total, available, free = (
         1024 * entry(meminfo, name) for name in (b"MemTotal:", b"MemAvailable:", b"MemFree:")
     )
-    busy = (user + nice + system + irq + softirq) / os.sysconf("SC_CLK_TCK")
-    return Counters(busy, total - available, available - free)
+    return total, available, free

@@ -46,13 +46,18 @@ def batch(inputs: Inputs, earlier: Offer) -> Offer:
     if isinstance(usage, NoUsage):
         return share_out(inputs.node, dict.fromkeys(BATCH_RESOURCES, Sum(note=usage.reason)))
     reserved, warnings = reservation(inputs.node)
+    sums = batch_sums(inputs, usage, reserved, earlier)
+    return Offer(warnings=warnings) | share_out(inputs.node, sums)
+
+
+def batch_sums(inputs: Inputs, usage: Usage, reserved: Amount, earlier: Offer) -> dict[str, Sum]:
+    """The formula, for a node or for one of its NUMA zones."""
     cpu, memory = (_idle(inputs, usage, reserved, resource) for resource in (CPU, MEMORY))
     ratio = float(earlier.annotations.get(NORMALIZATION_ANNOTATION) or 1)
     if ratio > 1:
         normalized = math.ceil(Fraction(int(float(cpu.exact * 1000) * ratio), 1000))
         cpu = cpu.moved_to(normalized, "normalization", f"times the CPU ratio {ratio:.2f}")
-    sums = dict(zip(BATCH_RESOURCES, (cpu, memory), strict=True))
-    return Offer(warnings=warnings) | share_out(inputs.node, sums)
+    return dict(zip(BATCH_RESOURCES, (cpu, memory), strict=True))
 
 
 def share_out(node: NodeFacts, sums: Mapping[str, Sum]) -> Offer:
