@@ -80,6 +80,7 @@ class App:
         self._adapters, self._offline = adapters or {}, offline
         self._reload_wanted = False
         self._serves_kubelet = False
+        self._saving: asyncio.Task[None] | None = None
         self._lock = NodeLock()
         self._systemd = Systemd()
         self._registry = PluginRegistry()

@@ -1,8 +1,5 @@
 """What holders are told, and who is evicted: a real API server, and a kubelet's permissions."""
 
-import socket
-from pathlib import Path
-
 import pytest
 
 from tests.support.checkpoint import write_checkpoint
@@ -66,23 +63,6 @@ def test_holders_hear_of_a_fault_and_only_those_that_the_grace_let_in_are_evicte
     assert "not found" in wait_until(lambda: events(api, "stuck").get("Evicted"))
     assert [is_deleted(api, name) for name in holders] == [False, False, True]
     assert events(api, "well") == {}
-
-
-def test_a_pod_that_lost_the_race_is_told_why(api, agent):
-    directory = Path(agent.config["kubelet"]["devicePluginDir"])
-    directory.mkdir()
-    running_pod(api, "late")
-    message = (
-        "Pod was rejected: Allocate failed due to no healthy devices present; "
-        f"cannot allocate unhealthy devices {GPU}, which is unexpected"
-    )
-    status = {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": message}
-    api.patch("Pod", "late", {"status": status}, subresource="status")
-    agent.start()
-    with socket.socket(socket.AF_UNIX) as kubelet:
-        kubelet.bind(str(directory / "kubelet.sock"))
-        told = wait_until(lambda: events(api, "late"))
-    assert f"before it had device-agent's list of {GPU}" in told["AdmittedBeforeDevices"]
 
 
 def test_a_label_stays_while_a_pod_depends_on_it(api, agent):

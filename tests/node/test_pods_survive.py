@@ -77,6 +77,13 @@ def test_a_bad_file_a_second_agent_and_a_deleted_holder_cost_no_pod(cluster, mak
     assert "the last good configuration holds" in agent.cli("status").stdout
     wait_until(lambda: any(e["reason"] == "ConfigurationRefused" for e in cluster.list("Event")))
 
+    # Only a node that boots without its agent loses the pod, which is then told why.
+    agent.configure({})
+    cluster.reboot()
+    stays.wait_phase("Failed")
+    agent.start()
+    wait_until(lambda: any(e["reason"] == "AdmittedBeforeDevices" for e in cluster.list("Event")))
+
 
 def test_a_deployment_moves_to_the_gpu_that_has_replaced_its_own(cluster, start_agent, tmp_path):
     nvml = StandInNvml(tmp_path / "nvml", 1)

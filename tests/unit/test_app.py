@@ -3,6 +3,7 @@
 import pytest
 from prometheus_client import generate_latest
 
+from agent.aio.topic import subscribe
 from agent.app import App
 from agent.config import load_config
 from agent.controllers.node_report.controller import NodeReport
@@ -63,3 +64,16 @@ async def test_it_is_down_until_it_is_mended(app, kind, method, name, ready, mon
         monkeypatch.setattr(kind, method, sound)
         app.bus.leaving.publish(frozenset({"any change has the lists worked out again"}))
         await eventually(lambda: not down(), timeout=60)
+
+
+async def test_a_reload_to_a_new_state_directory_withdraws_nothing(app, short_path, monkeypatch):
+    monkeypatch.setattr("agent.app.configure_logging", lambda _: None)
+    async with running(app.run()):
+        await eventually(app.ready.is_set, timeout=60)
+        known = subscribe(app.bus.allocations_known, app.bus.cordons_known)
+        await known.wait()
+        before, file = app.components.built["allocations"], short_path / "config.yaml"
+        file.write_text(file.read_text().replace("/state", "/moved"))
+        app.reload()
+        await eventually(lambda: app.components.built.get("allocations") not in (None, before))
+        assert not await known.wait(0)

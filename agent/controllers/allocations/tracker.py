@@ -24,7 +24,8 @@ class Tracker:
         self.listing_wanted = subscribe(bus.kubelet)
         """Set when a PodResources listing may settle something new."""
         self._bus = bus
-        bus.allocations_known.publish(False)
+        if not bus.device_lists.value:  # after a reload, what was known before still holds
+            bus.allocations_known.publish(False)
 
     def publish(self) -> None:
         if not self.ledger.was_filled:

@@ -62,14 +62,21 @@ class Pacer:
         self._former_socket = socket_id(pod_resources_socket)
 
     async def run(self) -> None:
-        loop, changed = asyncio.get_running_loop(), subscribe(self._bus.kubelet)
+        loop, changed = (
+            asyncio.get_running_loop(),
+            subscribe(self._bus.kubelet, self._bus.device_lists),
+        )
         loop.add_signal_handler(_SIGNAL, changed.set)
         try:
             # Only the first start is paced. A later one would show a working Node as not ready.
-            while self._bus.kubelet.value is None and self._has_holders():
-                if await self._pace(changed):
+            while self._bus.kubelet.value is None:
+                if not self._has_holders():
+                    self.tried.set()
+                    await changed.wait()
+                elif await self._pace(changed):
                     break
-                await asyncio.sleep(POLL_SECONDS)
+                else:
+                    await asyncio.sleep(POLL_SECONDS)
         except OSError as error:  # a file system without leases, say
             log.warning("cannot pace kubelet's start", reason=str(error))
         finally:
