@@ -32,7 +32,7 @@ class CordonBook:
         self._bus = bus
         self._editing = asyncio.Lock()
         self._inherited = bus.cordons.value != Cordons()  # as after a reload to a new stateDir
-        bus.cordons_known.publish(self._inherited)
+        bus.cordons_known.publish(self._inherited or bool(bus.device_lists.value))
 
     async def run(self) -> None:
         async with self._editing:

@@ -145,7 +145,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: bad}
             exp_annotations:
-              summary: The agent on bad would not start with its configuration file.
+              summary: The agent on bad has refused its configuration file.
               runbook: docs/monitoring.md#deviceagentconfigurationrefused
 
   - interval: 1m

@@ -72,7 +72,7 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "The agent on {{ $labels.instance }} would not start with its configuration file."
+          summary: "The agent on {{ $labels.instance }} has refused its configuration file."
           runbook: docs/monitoring.md#deviceagentconfigurationrefused
 
       - alert: DeviceAgentCheckpointUnreadable
