@@ -16,6 +16,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 	--custom-compile-command "make lock"
 
 .PHONY: help demo test lint unit unit-lowest node tools lock protos reference bench soak bundle
+.PHONY: device-mapper
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -43,6 +44,9 @@ unit-lowest: $(VENV)/dev.installed ## Run those on the oldest libraries that pyp
 
 node: $(VENV)/dev.installed tools ## Run the tests on real Kubernetes, lvm2, systemd and Prometheus
 	$(BIN)/pytest -q tests/node --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
+
+device-mapper: $(VENV)/dev.installed ## Test volumes on real device-mapper, as root
+	$(BIN)/pytest -q tests/device_mapper $(ARGS)
 
 tools: ## Install what those need, as root on Debian; KUBE_VERSION=1.30 picks a Kubernetes
 	@scripts/install_test_tools.sh

@@ -69,6 +69,11 @@ class PluginRunner:
         self._bus = bus
         registry.expect(self._plugin.name)
 
+    @property
+    def plugin(self) -> Plugin:
+        """For components that work with it. A `StandIn` until it has been built."""
+        return self._plugin
+
     async def run(self) -> None:
         if isinstance(self._plugin, StandIn):
             try:

@@ -6,7 +6,10 @@ requested and filled must be taken off only once:
     Healthy = max(held, (free + credit - reserved) // unit)
 
 A pod's credit is the size of the volumes tagged with its UID, up to what it requested. Any other
-volume simply lowers `free`. So a volume may be charged twice, but space is never oversold.
+volume, such as a claim's, simply lowers `free`. So a volume may be charged twice, but space is
+never oversold. Claims may have what is left when every request is met in full:
+
+    spare = free + credit - reserved - requested
 """
 
 from collections import Counter
@@ -17,6 +20,7 @@ from msgspec.structs import replace
 
 from agent.devices.model import Device
 from agent.devices.size import HARMLESS_IDS
+from agent.plugins.lvm import thin
 from agent.plugins.lvm.groups import Scan, Volume, VolumeGroup
 from agent.plugins.lvm.settings import Pool
 from agent.quantity import approximate_bytes, format_bytes
@@ -49,17 +53,39 @@ def unusable(pool: Pool, reason: str) -> Partition:
     return Partition(replace(_device(pool), healthy=False, reason=reason))
 
 
-def partition_pool(pool: Pool, scan: Scan, holders: Holders) -> Partition:
+def space_of(pool: Pool, scan: Scan) -> VolumeGroup | str:
+    """Return the space that a pool sells, or say why there is none."""
     groups = [group for group in scan.groups if group.name == pool.volume_group]
     if not groups:
-        return unusable(pool, _why_absent(pool.volume_group, scan))
+        return _why_absent(pool.volume_group, scan)
     if len(groups) > 1:
-        return unusable(
-            pool,
+        return (
             f"{len(groups)} volume groups are named {pool.volume_group!r}; "
-            "give one another name with `vgrename UUID NAME`",
+            "give one another name with `vgrename UUID NAME`"
         )
-    return _partition_group(pool, groups[0], holders)
+    if pool.thin_pool:
+        return thin.as_group(groups[0], pool.thin_pool, pool.overprovision, scan)
+    return groups[0]
+
+
+def explain_fault(group: VolumeGroup) -> str:
+    return f"volume group {group.name!r} can make no volumes: {group.fault}"
+
+
+def spare_bytes(pool: Pool, scan: Scan, requests: Mapping[str, int]) -> int:
+    """Count whole extents, given the bytes that each pod holds. Below 0 the pool is overdrawn."""
+    group = space_of(pool, scan)
+    if isinstance(group, str) or group.fault:
+        return 0
+    spare = group.free + _credit(group.volumes, requests) - pool.reserved - sum(requests.values())
+    return spare - spare % group.extent
+
+
+def partition_pool(pool: Pool, scan: Scan, holders: Holders) -> Partition:
+    group = space_of(pool, scan)
+    if isinstance(group, str):
+        return unusable(pool, group)
+    return _partition_group(pool, group, holders)
 
 
 def _partition_group(pool: Pool, group: VolumeGroup, holders: Holders) -> Partition:
@@ -71,11 +97,10 @@ def _partition_group(pool: Pool, group: VolumeGroup, holders: Holders) -> Partit
             f"for one list; {advice_on_unit(pool, listed)}",
         )
     if group.fault:
-        reason = f"volume group {group.name!r} can make no volumes: {group.fault}"
-        return replace(unusable(pool, reason), listed=listed)
+        return replace(unusable(pool, explain_fault(group)), listed=listed)
 
     held = {device_id for ids in holders.values() for device_id in ids}
-    credit = _credit(group.volumes, holders, pool.unit)
+    credit = _credit(group.volumes, {uid: len(ids) * pool.unit for uid, ids in holders.items()})
     healthy = max(len(held), (group.free + credit - pool.reserved) // pool.unit)
     device = replace(
         _device(pool),
@@ -101,16 +126,21 @@ def number_of(device_id: str) -> int | None:
 
 
 def _device(pool: Pool) -> Device:
-    return Device(name=pool.volume_group, resource=pool.resource, terms=partitioning(pool.unit))
+    return Device(
+        name=pool.volume_group,
+        resource=pool.resource,
+        terms=partitioning(pool.unit),
+        aliases=(pool.name,) if pool.name else (),
+    )
 
 
-def _credit(volumes: Iterable[Volume], holders: Holders, unit: int) -> int:
+def _credit(volumes: Iterable[Volume], requests: Mapping[str, int]) -> int:
     filled: Counter[str] = Counter()
     for volume in volumes:
         # However many pods a volume is tagged for, its space exists once.
-        if owner := next((uid for uid in volume.owners if uid in holders), None):
+        if owner := next((uid for uid in volume.owners if uid in requests), None):
             filled[owner] += volume.size
-    return sum(min(size, len(holders[uid]) * unit) for uid, size in filled.items())
+    return sum(min(size, requests[uid]) for uid, size in filled.items())
 
 
 def _highest_offered(held: Set[str], spare: int) -> int:
@@ -147,14 +177,14 @@ def _why_withheld(pool: Pool, group: VolumeGroup, credit: int, listed: int, heal
         return ""
     causes = []
     if (taken := group.size - group.free - credit) > 0:
-        thin = ", ".join(
+        thin_pools = ", ".join(
             f"thin pool {volume.name} takes {approximate_bytes(volume.size)}"
             for volume in group.volumes
             if volume.is_thin_pool
         )
         causes.append(
             f"{approximate_bytes(taken)} is taken outside any pod's request"
-            + (f" ({thin})" if thin else "")
+            + (f" ({thin_pools})" if thin_pools else "")
         )
     if pool.reserved:
         causes.append(f"{approximate_bytes(pool.reserved)} is reserved")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -9,6 +10,7 @@ from msgspec import Struct
 from agent.errors import AgentError
 
 OWNER_TAG = "pod="
+DEFAULT_EXTENT = 4 * 2**20
 # A new volume adds under 1 KiB to its group's metadata, and lvm keeps up to 1 KiB back.
 METADATA_BYTES_NEEDED = 2048
 SHARED = (
@@ -22,13 +24,19 @@ class LvmError(AgentError):
 
 
 class Volume(Struct, frozen=True, kw_only=True):
-    """A logical volume that takes space from its group. A thin volume does not."""
-
     name: str
     size: int
     owners: tuple[str, ...] = ()
     """The UIDs in its `pod=<uid>` tags."""
+    tags: tuple[str, ...] = ()
+    """Its other tags."""
     is_thin_pool: bool = False
+    zeroes_blocks: bool = False
+    """It is a thin pool that clears each block before it hands it out."""
+    thin_pool: str = ""
+    """The pool that a thin volume lies in."""
+    has_snapshots: bool = False
+    """Removing it would remove them. Thin snapshots do not count, as they stand alone."""
 
 
 class VolumeGroup(Struct, frozen=True, kw_only=True):
@@ -37,8 +45,25 @@ class VolumeGroup(Struct, frozen=True, kw_only=True):
     free: int
     """The bytes that LVM would allocate, which leaves out disks that are closed to it."""
     volumes: tuple[Volume, ...] = ()
+    """Those that take space from the group."""
+    thin_volumes: tuple[Volume, ...] = ()
+    """Those that take their space from a pool."""
+    extent: int = DEFAULT_EXTENT
     fault: str = ""
     """Why no volume can be made in it, with the remedy."""
+    whole: bool = True
+    """Its volumes are all known and can be changed, even if it has no room for another."""
+
+    @property
+    def all_volumes(self) -> tuple[Volume, ...]:
+        return self.volumes + self.thin_volumes
+
+
+class Fullness(NamedTuple):
+    """The shares of a thin pool that are in use."""
+
+    data: float
+    metadata: float
 
 
 class Scan(Struct, frozen=True):
@@ -47,6 +72,8 @@ class Scan(Struct, frozen=True):
     warnings: tuple[str, ...] = ()
     unreachable: Mapping[str, str] = {}
     """By name, why a group that is not among `groups` may well exist all the same."""
+    fullness: Mapping[tuple[str, str], Fullness] = {}
+    """Of the active thin pools, by group and name. Read only where one is sold."""
 
 
 # The report's rows. Every value is a string, and an empty one means unknown.
@@ -58,6 +85,7 @@ class _GroupRow(Struct):
     vg_mda_free: str = ""
     lv_count: str = ""
     max_lv: str = ""
+    vg_extent_size: str = ""
 
 
 class _DiskRow(Struct):
@@ -73,6 +101,7 @@ class _VolumeRow(Struct):
     lv_size: str
     lv_attr: str
     lv_tags: str
+    pool_lv: str = ""
 
 
 class _Entry(Struct):
@@ -117,14 +146,16 @@ def _read_group(row: _GroupRow, entry: _Entry, fault: str) -> VolumeGroup:
         size=size or 0,
         free=sum(each or 0 for each in free),
         volumes=tuple(_read_volume(each) for each in entry.lv if _takes_space(each.lv_attr)),
-        fault=fault,
+        thin_volumes=tuple(_read_volume(v) for v in entry.lv if not _takes_space(v.lv_attr)),
+        extent=_bytes(row.vg_extent_size) or DEFAULT_EXTENT,
+        fault=fault or _lack_of_room(row, entry),
+        whole=not fault,
     )
 
 
 def _fault(row: _GroupRow, entry: _Entry) -> str:
-    """Say why `lvcreate` would refuse the group, however many bytes it has free."""
+    """Say why the group cannot be changed, or its report not be trusted."""
     flags = row.vg_attr.ljust(7)
-    volumes, limit, room = _bytes(row.lv_count), _bytes(row.max_lv), _bytes(row.vg_mda_free)
     faults = (
         (
             flags[3] == "p" or _bytes(row.vg_missing_pv_count),
@@ -142,6 +173,18 @@ def _fault(row: _GroupRow, entry: _Entry) -> str:
             "it holds a kind of volume that this lvm does not know; upgrade lvm2",
         ),
         (
+            len(entry.lv) < (_bytes(row.lv_count) or 0),
+            "lvm reported only some of its volumes; see what `lvs` says",
+        ),
+    )
+    return next((fault for applies, fault in faults if applies), "")
+
+
+def _lack_of_room(row: _GroupRow, entry: _Entry) -> str:
+    """Say why `lvcreate` would refuse a whole group, however many bytes it has free."""
+    volumes, limit, room = _bytes(row.lv_count), _bytes(row.max_lv), _bytes(row.vg_mda_free)
+    faults = (
+        (
             limit and (volumes or 0) >= limit,
             f"it has reached its limit of {limit} volumes; lift that with `vgchange -l 0`",
         ),
@@ -152,10 +195,6 @@ def _fault(row: _GroupRow, entry: _Entry) -> str:
         (
             entry.pv and not any(disk.pv_attr.startswith("a") for disk in entry.pv),
             "none of its disks is allocatable; open one with `pvchange -x y`",
-        ),
-        (
-            len(entry.lv) < (volumes or 0),
-            "lvm reported only some of its volumes; see what `lvs` says",
         ),
     )
     return next((fault for applies, fault in faults if applies), "")
@@ -194,7 +233,11 @@ def _read_volume(row: _VolumeRow) -> Volume:
         name=row.lv_name,
         size=_bytes(row.lv_size) or 0,  # a volume of unknown size earns its owner no credit
         owners=tuple(tag.removeprefix(OWNER_TAG) for tag in tags if tag.startswith(OWNER_TAG)),
+        tags=tuple(tag for tag in tags if tag and not tag.startswith(OWNER_TAG)),
         is_thin_pool=row.lv_attr.startswith("t"),
+        zeroes_blocks=row.lv_attr.startswith("t") and row.lv_attr[7:8] == "z",
+        thin_pool="" if _takes_space(row.lv_attr) else row.pool_lv,
+        has_snapshots=row.lv_attr.startswith(("o", "O")),
     )
 
 

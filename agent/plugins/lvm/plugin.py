@@ -1,7 +1,8 @@
 """Offers the free space of volume groups, one resource for each pool.
 
-An ID is a reservation, not a place on a disk: a container is given nothing, and somebody else
-makes the volumes. Our container edits only record which group and unit the IDs stand for.
+An ID is a reservation, not a place on a disk: Allocate gives a container nothing, and our
+container edits only record which group and unit the IDs stand for. `volumes` makes volumes from
+the same account.
 """
 
 import asyncio
@@ -9,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 import msgspec
-from msgspec import Struct
 from msgspec.structs import replace
 from prometheus_client.metrics_core import Metric
 
@@ -18,25 +18,18 @@ from agent.devices.model import Allocation, ContainerEdits, Device, DeviceShare,
 from agent.devices.topics import Bus
 from agent.errors import AllocationError
 from agent.plugins.lvm import capacity
+from agent.plugins.lvm.account import PLUGIN, Account, Reservation
 from agent.plugins.lvm.scanner import Knowledge, Scanner
 from agent.plugins.lvm.settings import LvmSettings, Pool
 from agent.plugins.lvm.tool import Lvm, LvmTool
 from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics, gauge_family
 
-CARINA_UNIT = 2**30  # its plugin, which serves the same names, records nothing
 IDS_PER_TURN = 5_000  # half a millisecond of the loop
 
 
-class Reservation(Struct, frozen=True, rename="camel"):
-    """The annotation in a container's edits. Kubelet keeps it, so fields may only be added."""
-
-    volume_group: str
-    unit: int
-
-
 class LvmPlugin:
-    name = "lvm"
+    name = PLUGIN
 
     def __init__(
         self,
@@ -49,9 +42,9 @@ class LvmPlugin:
         self._pools = {pool.resource: pool for pool in settings.pools}
         self._bus = bus
         self._metrics = metrics
-        self._scanner = Scanner(
-            lvm or LvmTool([pool.volume_group for pool in settings.pools]), metrics
-        )
+        groups, thin = [pool.volume_group for pool in settings.pools], settings.sells_thin_pools
+        self._scanner = Scanner(lvm or LvmTool(groups, thin_pools=thin), metrics, thin_pools=thin)
+        self.account = Account(settings.pools, self._scanner, bus)
         self._ids: tuple[str, ...] = ()  # "1", "2", ...: made once, and shared by the pools
         self._most_listed: dict[str, int] = defaultdict(int)
 
@@ -68,7 +61,7 @@ class LvmPlugin:
         return resource in self._pools
 
     def stakes(self, allocation: Allocation) -> Sequence[DeviceShare]:
-        held = self._reservation(allocation)
+        held = self.account.reservation(allocation)
         partitioning = capacity.partitioning(held.unit)
         return [
             DeviceShare(
@@ -89,7 +82,7 @@ class LvmPlugin:
             if not 0 < (capacity.number_of(device_id) or 0) <= self._most_listed.get(resource, 0):
                 raise AllocationError(f"{resource} has never listed an ID {device_id[:63]!r}")
         if holders:
-            reservation = self._reservation(holders[0])
+            reservation = self.account.reservation(holders[0])
         elif pool := self._pools.get(resource):
             reservation = Reservation(pool.volume_group, int(pool.unit))
         else:
@@ -102,14 +95,6 @@ class LvmPlugin:
         if pool is None:
             return f"end the pods that hold {resource}"
         return capacity.advice_on_unit(pool, self._most_listed.get(resource, 0))
-
-    def _reservation(self, allocation: Allocation) -> Reservation:
-        recorded = allocation.answer.annotations.get(mark(self.name, allocation.resource), "")
-        try:
-            return msgspec.json.decode(recorded, type=Reservation)
-        except msgspec.DecodeError:
-            pool = self._pools.get(allocation.resource)
-            return Reservation(pool.volume_group if pool else allocation.resource, CARINA_UNIT)
 
     async def _keep_publishing(self, publish: Callable[[Inventory], None]) -> None:
         # After a reload, this is the list that kubelet has and may still pick from.
@@ -176,6 +161,18 @@ class LvmPlugin:
             "Space that LVM can still allocate in a pool's volume group.",
             ["volume_group"],
             (([name], 0 if group.fault else group.free) for name, group in groups.items()),
+        )
+        sold = {(pool.volume_group, pool.thin_pool) for pool in self._pools.values()}
+        yield gauge_family(
+            "lvm_thin_pool_used_ratio",
+            "The share of a sold thin pool's data or metadata that is in use.",
+            ["volume_group", "part"],
+            (
+                ([key[0], part], share)
+                for key, fullness in (scan.fullness if scan else {}).items()
+                if key in sold
+                for part, share in fullness._asdict().items()
+            ),
         )
 
 

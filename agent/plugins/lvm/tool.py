@@ -1,4 +1,4 @@
-"""The one place that runs lvm. It only ever reads."""
+"""Reads LVM by running lvm. The commands that change it are in `volumes`."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 from msgspec.structs import replace
 
 from agent.aio.threads import SerialExecutor
-from agent.plugins.lvm import absence, host_settings
+from agent.plugins.lvm import absence, host_settings, thin
 from agent.plugins.lvm.changes import watch_for_changes
 from agent.plugins.lvm.groups import LvmError, Scan, read_scan
 
@@ -22,14 +22,15 @@ T = TypeVar("T")
 DEADLINE_SECONDS = 10.0  # a report takes under 0.1 s, unless a disk does not answer
 SEARCH_SECONDS = 5.0  # for a missing group, on disks that lvm may have been told to leave alone
 
-AS_JSON = (
-    "--readonly",  # takes no lock, so it never waits for a writer and never delays one
+_JSON = (
     *("--reportformat", "json", "--units", "b", "--nosuffix"),
     "--config",  # the host's lvm.conf could otherwise break the JSON, drop keys or change values
     'log{prefix="" command_names=0 report_command_log=0 verbose=0 silent=0} '
     "report{buffered=1 columns_as_rows=0 compact_output=0 headings=1 prefixes=0 quoted=1 "
     'compact_output_cols="" list_item_separator=","}',
 )
+# This takes no lock, so it never waits for a writer and never delays one.
+AS_JSON = ("--readonly", *_JSON)
 
 
 def _section(name: str, fields: str) -> tuple[str, ...]:
@@ -41,9 +42,12 @@ def _section(name: str, fields: str) -> tuple[str, ...]:
 FULL_REPORT = (
     "fullreport",
     *AS_JSON,
-    *_section("vg", "vg_name,vg_attr,vg_size,vg_missing_pv_count,vg_mda_free,lv_count,max_lv"),
+    *_section(
+        "vg",
+        "vg_name,vg_attr,vg_size,vg_extent_size,vg_missing_pv_count,vg_mda_free,lv_count,max_lv",
+    ),
     *_section("pv", "pv_name,pv_attr,pv_free,pv_major,pv_minor"),
-    *_section("lv", "lv_name,lv_size,lv_attr,lv_tags"),
+    *_section("lv", "lv_name,lv_size,lv_attr,lv_tags,pool_lv"),
     # These two cannot be left out, only kept short.
     *_section("pvseg", "pvseg_start"),
     *_section("seg", "segtype"),
@@ -68,20 +72,29 @@ class Lvm(Protocol):
         """Call `on_change` whenever a scan might find something new, until cancelled."""
 
 
+def find_program(name: str) -> str | None:
+    return shutil.which(name) or shutil.which(name, path="/usr/sbin:/sbin")
+
+
 def find_lvm() -> str | None:
-    return shutil.which("lvm") or shutil.which("lvm", path="/usr/sbin:/sbin")
+    return find_program("lvm")
 
 
 class LvmTool:
     """The host's lvm2. For the groups in `wanted`, it also finds out why one cannot be used."""
 
-    def __init__(self, wanted: Collection[str] = ()) -> None:
+    def __init__(self, wanted: Collection[str] = (), *, thin_pools: bool = False) -> None:
+        self._thin_pools = thin_pools
         self._wanted = frozenset(wanted)
         self._reports, self._searches = _Runner(), _Runner()
         self._settings: tuple[object, str] = (None, "")  # by the state of lvm's files
 
     async def scan(self) -> Scan:
         scan = await self._reports.run(FULL_REPORT, _read_report, DEADLINE_SECONDS)
+        if self._thin_pools:
+            command = (*thin.SHOW_FULLNESS, *_JSON)
+            report = await self._reports.run(command, lambda done: done.stdout, DEADLINE_SECONDS)
+            scan = thin.with_fullness(scan, report)
         if not self._wanted:
             return scan
         settings = await self._host_settings()
@@ -91,7 +104,7 @@ class LvmTool:
         )
         missing = self._wanted - {group.name for group in scan.groups}
         unreachable = await self._search(missing, scan) if missing else {}
-        return Scan(tuple(groups), scan.warnings, unreachable)
+        return replace(scan, groups=tuple(groups), unreachable=unreachable)
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         await watch_for_changes(on_change)

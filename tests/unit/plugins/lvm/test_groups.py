@@ -40,7 +40,7 @@ def test_groups_come_with_their_volumes_and_owners(sample):
 
     assert (small.name, small.size, small.free) == ("carina-vg-ssd", DISK, DISK - 2 * GIB)
     assert small.volumes == (
-        Volume(name="t2", size=GIB, owners=("0b1c2d3e-1111-4222-8333-444455556666",)),
+        Volume(name="t2", size=GIB, owners=("0b1c2d3e-1111-4222-8333-444455556666",), tags=("x",)),
         Volume(name="t3", size=GIB),
     )
     assert (large.name, large.free) == ("ssd", 2 * DISK - 50 * GIB)

@@ -1,0 +1,1 @@
+"""The CSI front end: kubelet's calls about volumes."""
