@@ -4,12 +4,15 @@ To add one, write its folder and add an entry here; `agent.manager.entries` expl
 The order is that of the configuration's keys and of the start. Plugins also register in it.
 """
 
+from operator import attrgetter
+
 from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
 from agent.controllers.node_report.settings import NodeReportSettings
 from agent.controllers.node_resource.names import PUBLISHED_FILE
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.operator.settings import OperatorSettings
 from agent.controllers.sgx_webhook.settings import SgxWebhookSettings
+from agent.controllers.volumes.settings import VolumesSettings
 from agent.manager.entries import CleanUp, ControllerEntry, Lazy, PluginEntry
 from agent.plugins.fpga.settings import FpgaSettings
 from agent.plugins.lvm.settings import LvmSettings
@@ -147,5 +150,47 @@ CONTROLLERS = (
         build=Lazy("agent.controllers.sgx_webhook.controller:SgxWebhook"),
         uses=("webhook_server",),
         requirements=Lazy("agent.controllers.sgx_webhook.manifests:requirements"),
+    ),
+    ControllerEntry(
+        name="volume_store",
+        of_plugin="lvm",
+        runs_if=attrgetter("makes_volumes"),
+        build=Lazy("agent.plugins.lvm.volumes.store:VolumeStore"),
+        uses=("lvm.plugin", "bus", "metrics"),
+        checks=Lazy("agent.plugins.lvm.volumes.checks:checks"),
+    ),
+    ControllerEntry(
+        name="csi",
+        of_plugin="lvm",
+        runs_if=attrgetter("makes_volumes"),
+        build=Lazy("agent.kubelet.csi.driver:CsiDriver"),
+        uses=("volume_store.publisher", "kubelet.root_dir", "cluster.node_name", "metrics"),
+    ),
+    ControllerEntry(
+        name="volume_orders",
+        of_plugin="lvm",
+        runs_if=attrgetter("makes_volumes"),
+        build=Lazy("agent.controllers.volumes.follower:OrderFollower"),
+        uses=("volume_store", "cluster"),
+        requirements=Lazy("agent.controllers.volumes.manifests:node_requirements"),
+        clean_up=CleanUp(
+            run=Lazy("agent.controllers.volumes.follower:clean_up"),
+            what="the report of free space for volumes",
+        ),
+    ),
+    ControllerEntry(
+        name="volume_usage",
+        of_plugin="lvm",
+        runs_if=attrgetter("makes_volumes"),
+        build=Lazy("agent.controllers.volumes.residents:Residents"),
+        uses=("volume_store", "cluster", "bus", "metrics"),
+    ),
+    ControllerEntry(
+        name="volumes",
+        settings=VolumesSettings,
+        build=Lazy("agent.controllers.volumes.controller:Volumes"),
+        uses=("cluster", "metrics"),
+        requirements=Lazy("agent.controllers.volumes.manifests:requirements"),
+        serves_all_nodes=lambda _settings: True,
     ),
 )

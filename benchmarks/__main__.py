@@ -4,7 +4,10 @@ import argparse
 import subprocess
 import sys
 
-AREAS = ("race", "footprint", "vgpu", "lvm", "fpga", "node_resource", "qos", "operator", "commands")
+AREAS = (
+    *("race", "footprint", "vgpu", "lvm", "volumes", "fpga"),
+    *("node_resource", "qos", "operator", "commands"),
+)
 
 
 def main() -> int:

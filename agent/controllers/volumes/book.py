@@ -1,0 +1,54 @@
+"""One node's orders during one reconcile: those that stand, their answers, and what will stand."""
+
+import secrets
+from collections.abc import Iterator
+
+from agent.controllers.volumes import orders
+from agent.controllers.volumes.memory import NodeMemory
+from agent.controllers.volumes.orders import DONE, WAITING, Answer, Order
+from agent.controllers.volumes.records import Node
+
+# Of each verb, so that slow wipes keep no claim waiting. A Node's annotations may have 256 KiB.
+MAX_VOLUMES = 32
+SILENCE_SECONDS = 60.0
+
+
+class OrderBook:
+    def __init__(self, node: Node, memory: NodeMemory) -> None:
+        self.node_name = node.metadata.name
+        self.memory = memory
+        self.report = orders.read_report(node.metadata.annotations.report)
+        self.standing = orders.read_orders(node.metadata.annotations.orders)
+        self.wanted = dict(self.standing)
+
+    def answered(self, verb: str) -> Iterator[tuple[str, Order, Answer]]:
+        """Yield the standing orders. One without an answer counts as waiting, for no reason."""
+        for key, order in self.standing.items():
+            if order.verb == verb:
+                yield key, order, self.report.answers.get(key, Answer(WAITING))
+
+    def is_overdue(self, key: str) -> bool:
+        """A node that is working through other orders of the verb is not silent."""
+        verb = self.standing[key].verb
+        done = frozenset(other for other, _, answer in self.answered(verb) if answer.state == DONE)
+        waited = self.memory.has_lasted(key, SILENCE_SECONDS)
+        return self.memory.has_lasted((verb, done), SILENCE_SECONDS) and waited
+
+    def is_ordered(self, name: str) -> bool:
+        return any(name in order.names for order in self.wanted.values())
+
+    def has_room(self, verb: str) -> bool:
+        return sum(len(o.names) for o in self.wanted.values() if o.verb == verb) < MAX_VOLUMES
+
+    def place(self, order: Order) -> None:
+        self.wanted[secrets.token_hex(8)] = order
+
+    def withdraw(self, key: str) -> None:
+        del self.wanted[key]
+
+    @property
+    def silence(self) -> str:
+        return (
+            f"node {self.node_name} has not answered for {SILENCE_SECONDS:g} s; "
+            "run `device-agent doctor` there"
+        )

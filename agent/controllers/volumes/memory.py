@@ -1,0 +1,39 @@
+"""The little that a leader remembers of a node. A new leader starts its clocks afresh."""
+
+import time
+from collections.abc import Hashable
+
+
+class NodeMemory:
+    def __init__(self) -> None:
+        self.superseded = ""
+        """The Node's version that we last changed. A cache that still has it is behind."""
+        self.ceilings: dict[str, tuple[int, float]] = {}
+        """By pool: the most that is published for now, and until when."""
+        self._since: dict[Hashable, float] = {}
+        self._noticed: set[Hashable] = set()
+        self._due: list[float] = []
+
+    def is_new(self, fact: Hashable) -> bool:
+        """Say whether the last reconcile did not notice this."""
+        new = fact not in self._since
+        self._since.setdefault(fact, time.monotonic())
+        self._noticed.add(fact)
+        return new
+
+    def has_lasted(self, fact: Hashable, seconds: float) -> bool:
+        """Say whether every reconcile has noticed this for so long. If not, one is due by then."""
+        self.is_new(fact)
+        return self.has_come(self._since[fact] + seconds)
+
+    def has_come(self, moment: float) -> bool:
+        if time.monotonic() >= moment:
+            return True
+        self._due.append(moment)
+        return False
+
+    def end_reconcile(self) -> float | None:
+        """Forget what was not noticed, and say in how many seconds a clock runs out."""
+        self._since = {fact: self._since[fact] for fact in self._noticed}
+        due, self._due, self._noticed = self._due, [], set()
+        return max(0.0, min(due) - time.monotonic()) if due else None

@@ -1,0 +1,89 @@
+"""Grows and removes a node's PersistentVolumes.
+
+Only a PersistentVolume that is Released and says Delete orders a removal. No absence does.
+"""
+
+from agent.controllers.volumes.book import OrderBook
+from agent.controllers.volumes.inputs import Inputs
+from agent.controllers.volumes.orders import DONE, GROW, REMOVE, Answer, Order
+from agent.controllers.volumes.records import Volume
+from agent.controllers.volumes.writer import Writer
+from agent.quantity import format_bytes
+
+
+class Upkeep:
+    def __init__(self, book: OrderBook, inputs: Inputs, writer: Writer) -> None:
+        self._book, self._inputs, self._writer = book, inputs, writer
+
+    async def reconcile(self) -> None:
+        for verb in (GROW, REMOVE):
+            for key, order, answer in self._book.answered(verb):
+                volume = self._inputs.volumes.records.get(order.name)
+                if not volume or order != self._order_for(volume):
+                    self._book.withdraw(key)
+                elif answer.state == DONE:
+                    await self._complete(order, answer, volume)
+                else:
+                    self._explain(key, order, answer, volume)
+        for volume in self._inputs.volumes_on[self._book.node_name]:
+            wanted = self._order_for(volume)
+            if wanted and not self._book.is_ordered(wanted.name):
+                await self._place(wanted)
+
+    def _order_for(self, volume: Volume) -> Order | None:
+        if volume.node != self._book.node_name:
+            return None
+        name, claim = volume.metadata.name, self._inputs.claim_of(volume)
+        if claim and claim.spec.volume_name == name and claim.size > volume.size:
+            return Order(GROW, name=name, handle=volume.handle, size=claim.size)
+        if claim or not volume.claim.uid or volume.phase != "Released" or not volume.deletes:
+            return None
+        for other in self._inputs.volumes_on[volume.node]:
+            if other.handle == volume.handle and other.metadata.name != name:
+                if self._book.memory.is_new((name, other.metadata.name)):
+                    message = (
+                        f"{volume.handle} stays, as PersistentVolume {other.metadata.name} names "
+                        "it too; set this one's reclaim policy to Retain, and delete it"
+                    )
+                    self._writer.tell_volume(volume, "Warning", "VolumeFailedDelete", message)
+                return None
+        return Order(REMOVE, name=name, handle=volume.handle)
+
+    async def _place(self, order: Order) -> None:
+        if not self._book.has_room(order.verb):
+            return
+        if order.verb == REMOVE:
+            current = await self._writer.read_volume(order.name)
+            if not current or self._order_for(current) != order:
+                return
+        self._book.place(order)
+
+    async def _complete(self, order: Order, answer: Answer, volume: Volume) -> None:
+        """The order stands until the cache shows the result, so a new leader goes on from here."""
+        if order.verb == REMOVE:
+            if not volume.terminating:
+                await self._writer.delete_volume(volume)
+            elif volume.has_finalizer:
+                await self._writer.release_volume(volume)
+        elif answer.granted and (size := answer.granted[0].size) >= order.size:
+            await self._writer.resize_volume(volume, size)
+            if (claim := self._inputs.claim_of(volume)) and self._book.memory.is_new(order):
+                message = f"grew {volume.handle} to {format_bytes(size)}; kubelet does the rest"
+                self._writer.tell_claim(claim, "Normal", "VolumeResized", message)
+
+    def _explain(self, key: str, order: Order, answer: Answer, volume: Volume) -> None:
+        book = self._book
+        reason = answer.reason and f"waiting for node {book.node_name}: {answer.reason}"
+        reason = reason or (book.silence if book.is_overdue(key) else "")
+        if not reason or not book.memory.is_new((key, reason)):
+            return
+        if order.verb == REMOVE:
+            self._writer.tell_volume(volume, "Warning", "VolumeRemovalWaits", reason)
+        elif claim := self._inputs.claim_of(volume):
+            self._writer.tell_claim(claim, "Warning", "VolumeResizeFailed", reason)
+
+
+def is_let_go(volume: Volume) -> bool:
+    """Say whether a deleted PersistentVolume may go now, and leave its data where it is."""
+    unclaimed = volume.phase == "Available" or (volume.phase != "Bound" and not volume.deletes)
+    return volume.terminating and volume.has_finalizer and unclaimed

@@ -1,0 +1,127 @@
+"""The agent is killed after each program that it runs on a volume, and then takes the work up."""
+
+import contextlib
+import os
+
+import pytest
+
+from agent.kubelet.sockets import CALL_FAILURES
+from tests.node.volumes.rig import PATIENCE, name_in, new_volume
+from tests.support.volumes import MIB, ORDERS
+from tests.support.wait import wait_until
+
+pytestmark = pytest.mark.timeout(900)
+
+
+def killed_at_each_step(node, prepare, attempt, check):
+    """Cut the work after its first step, its second, and so on. Return the steps of a whole run."""
+    for steps in range(1, 20):
+        subject = prepare()
+        node.group.cut_after(steps)
+        with contextlib.suppress(*CALL_FAILURES):
+            attempt(subject)
+        if len(taken := node.group.steps()) < steps:
+            node.group.cut_after(None)
+            check(subject)
+            return taken
+        node.agent.process.wait(PATIENCE)
+        node.group.cut_after(None)
+        node.start()
+        attempt(subject)
+        check(subject)
+    raise AssertionError("the work never ends")
+
+
+def ordering(node):
+    """Return a function that places an order once, and waits for its answer or the agent's end."""
+    keys, ended = {}, set()
+
+    def is_done(key):
+        if (node.answer(key) or {}).get("state") == "done":
+            ended.add(key)
+            node.api.patch("Node", node.name, {"metadata": {"annotations": {ORDERS: None}}})
+        return key in ended
+
+    def attempt(order):
+        if (text := repr(order)) not in keys:
+            keys[text] = node.place(**order)
+        wait_until(lambda: not node.agent.is_running() or is_done(keys[text]), timeout=PATIENCE)
+
+    return attempt
+
+
+@pytest.fixture
+def bystanders(node, group):
+    """Another program's volume, and another claim's that is in use. Neither may change."""
+    group.disks.create_volume(group.name, "theirs", "4M")
+    group.device("theirs").write_bytes(b"x" * 4 * MIB)
+    node.start()
+    handle = node.make(32 * MIB)
+    (node.publish(handle, "live") / "rows").write_text("live rows")
+    before = group.volumes()
+    yield before.keys()
+    assert group.volumes() == before
+    assert group.device("theirs").read_bytes() == b"x" * 4 * MIB
+    node.unpublish(handle, "live")
+    assert (node.publish(handle, "live") / "rows").read_text() == "live rows"
+
+
+def test_making_and_formatting(node, group, bystanders):
+    def check_made(order):
+        assert group.volumes().keys() - bystanders == {each["name"] for each in order["volumes"]}
+        assert node.order(verb="discard", volumes=order["volumes"]) == {"state": "done"}
+
+    def check_formatted(handle):
+        (node.directory / "target/rows").write_text("precious")
+        assert (node.directory / "target").stat().st_mode & 0o777 == 0o777
+        node.publish(handle)
+        node.unpublish(handle)
+        assert (node.publish(handle) / "rows").read_text() == "precious"
+        node.unpublish(handle)
+        node.agent.machine.run("e2fsck", "-fn", group.device(name_in(handle)))
+        group.lvm("lvremove", "--yes", handle)
+
+    def pair():
+        return {"verb": "make", "volumes": [new_volume(), new_volume()]}
+
+    assert killed_at_each_step(node, pair, ordering(node), check_made) == ["lvm lvcreate"] * 2
+    steps = killed_at_each_step(node, node.make, node.publish, check_formatted)
+    assert [each.split()[0] for each in steps] == ["lvm", "mkfs.ext4", "mount", "lvm"]
+
+
+def test_growing_and_removing(node, group, bystanders):
+    handle = node.make(300 * MIB)
+    target = node.publish(handle, fs_type="xfs")
+    (target / "rows").write_text("growing rows")
+    order = ordering(node)
+
+    def larger():
+        return group.volumes()[name_in(handle)][0] + 8 * MIB, os.statvfs(target)
+
+    def grow(subject):
+        order({"verb": "grow", "handle": handle, "size": subject[0]})
+        assert node.expand(handle, subject[0]) == subject[0]
+
+    def check_grown(subject):
+        size, before = subject
+        assert group.volumes()[name_in(handle)][0] == size
+        assert (os.statvfs(target).f_blocks - before.f_blocks) * before.f_frsize == 8 * MIB
+        assert (target / "rows").read_text() == "growing rows"
+
+    steps = killed_at_each_step(node, larger, grow, check_grown)
+    assert steps == ["lvm lvextend", "xfs_growfs -d"]
+    node.unpublish(handle)
+    node.remove(handle)
+
+    def filled():
+        doomed = node.make(8 * MIB)
+        node.publish(doomed, block=True).write_bytes(b"secret!\n" * MIB)
+        node.unpublish(doomed)
+        return {"verb": "remove", "handle": doomed}
+
+    def check_removed(_order):
+        assert group.volumes().keys() == bystanders
+        assert not group.holds("secret!")
+
+    steps = killed_at_each_step(node, filled, order, check_removed)
+    assert steps == [*["lvm lvchange"] * 3, "lvm lvremove"]
