@@ -188,6 +188,12 @@ tests:
         values: 10x40
       - series: device_agent_lvm_size_bytes{instance="at-reserve",volume_group="ssd"}
         values: 100x40
+      - series: device_agent_lvm_free_bytes{instance="thin",volume_group="ssd"}
+        values: 0x40
+      - series: device_agent_lvm_size_bytes{instance="thin",volume_group="ssd"}
+        values: 100x40
+      - series: device_agent_lvm_thin_pool_used_ratio{instance="thin",volume_group="ssd",part="data"}
+        values: 0.2x40
     alert_rule_test:
       - alertname: DeviceAgentVolumeGroupFull
         eval_time: 30m
@@ -196,6 +202,87 @@ tests:
             exp_annotations:
               summary: ssd on bad has less than 5% free.
               runbook: docs/monitoring.md#deviceagentvolumegroupfull
+
+  - interval: 1m
+    input_series:
+      - series: device_agent_lvm_thin_pool_used_ratio{instance="bad",volume_group="ssd",part="data"}
+        values: 0.9x40
+      - series: device_agent_lvm_thin_pool_used_ratio{instance="bad",volume_group="ssd",part="metadata"}
+        values: 0.89x40
+    alert_rule_test:
+      - alertname: DeviceAgentThinPoolNearlyFull
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad, volume_group: ssd, part: data}
+            exp_annotations:
+              summary: The thin pool in ssd on bad is running out of data space.
+              runbook: docs/monitoring.md#deviceagentthinpoolnearlyfull
+
+  - interval: 1m
+    input_series:
+      - series: device_agent_volume_available_bytes{volume="ssd/a",namespace="shop",pod="db-0"}
+        values: 4x40
+      - series: device_agent_volume_used_bytes{volume="ssd/a",namespace="shop",pod="db-0"}
+        values: 96x40
+      - series: device_agent_volume_available_bytes{volume="ssd/b",namespace="shop",pod="db-1"}
+        values: 6x40
+      - series: device_agent_volume_used_bytes{volume="ssd/b",namespace="shop",pod="db-1"}
+        values: 94x40
+    alert_rule_test:
+      - alertname: DeviceAgentVolumeNearlyFull
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, volume: ssd/a, namespace: shop, pod: db-0}
+            exp_annotations:
+              summary: ssd/a of shop/db-0 has less than 5% free.
+              runbook: docs/monitoring.md#deviceagentvolumenearlyfull
+
+  - interval: 1m
+    input_series:
+      - series: device_agent_csi_registered{instance="bad"}
+        values: 0x40
+      - series: device_agent_csi_registered{instance="booting"}
+        values: 1x27 0x12
+    alert_rule_test:
+      - alertname: DeviceAgentVolumeDriverNotRegistered
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: critical, instance: bad}
+            exp_annotations:
+              summary: Kubelet on bad does not have the volume driver.
+              runbook: docs/monitoring.md#deviceagentvolumedrivernotregistered
+
+  - interval: 1m
+    input_series:
+      - series: device_agent_csi_calls_total{instance="bad",method="NodePublishVolume",result="failed"}
+        values: 0+1x40
+      - series: device_agent_csi_calls_total{instance="once",method="NodePublishVolume",result="failed"}
+        values: 0x20 1x19
+      - series: device_agent_csi_calls_total{instance="busy",method="NodePublishVolume",result="succeeded"}
+        values: 0+1x40
+    alert_rule_test:
+      - alertname: DeviceAgentVolumeCallsFailing
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, method: NodePublishVolume, result: failed}
+            exp_annotations:
+              summary: NodePublishVolume keeps failing on bad.
+              runbook: docs/monitoring.md#deviceagentvolumecallsfailing
+
+  - interval: 1m
+    input_series:
+      - series: device_agent_volume_removals_blocked{instance="bad"}
+        values: 1x40
+      - series: device_agent_volume_removals_blocked{instance="brief"}
+        values: 0x25 1x14
+    alert_rule_test:
+      - alertname: DeviceAgentVolumeRemovalBlocked
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad}
+            exp_annotations:
+              summary: A volume on bad cannot be wiped or removed.
+              runbook: docs/monitoring.md#deviceagentvolumeremovalblocked
 
   - interval: 1m
     input_series:

@@ -91,12 +91,56 @@ groups:
           runbook: docs/monitoring.md#deviceagentlvmscansfailing
 
       - alert: DeviceAgentVolumeGroupFull
-        expr: device_agent_lvm_free_bytes / device_agent_lvm_size_bytes < 0.05
+        expr: |
+          device_agent_lvm_free_bytes / device_agent_lvm_size_bytes < 0.05
+            unless on (instance, volume_group) device_agent_lvm_thin_pool_used_ratio
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.volume_group }} on {{ $labels.instance }} has less than 5% free."
           runbook: docs/monitoring.md#deviceagentvolumegroupfull
+
+      - alert: DeviceAgentThinPoolNearlyFull
+        expr: device_agent_lvm_thin_pool_used_ratio >= 0.9
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "The thin pool in {{ $labels.volume_group }} on {{ $labels.instance }} is running out of {{ $labels.part }} space."
+          runbook: docs/monitoring.md#deviceagentthinpoolnearlyfull
+
+      - alert: DeviceAgentVolumeNearlyFull
+        expr: |
+          device_agent_volume_available_bytes
+            / (device_agent_volume_available_bytes + device_agent_volume_used_bytes) < 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.volume }} of {{ $labels.namespace }}/{{ $labels.pod }} has less than 5% free."
+          runbook: docs/monitoring.md#deviceagentvolumenearlyfull
+
+      - alert: DeviceAgentVolumeDriverNotRegistered
+        expr: device_agent_csi_registered == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "Kubelet on {{ $labels.instance }} does not have the volume driver."
+          runbook: docs/monitoring.md#deviceagentvolumedrivernotregistered
+
+      - alert: DeviceAgentVolumeCallsFailing
+        expr: increase(device_agent_csi_calls_total{result="failed"}[5m]) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.method }} keeps failing on {{ $labels.instance }}."
+          runbook: docs/monitoring.md#deviceagentvolumecallsfailing
+
+      - alert: DeviceAgentVolumeRemovalBlocked
+        expr: device_agent_volume_removals_blocked > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "A volume on {{ $labels.instance }} cannot be wiped or removed."
+          runbook: docs/monitoring.md#deviceagentvolumeremovalblocked
 
       - alert: DeviceAgentApiOutOfSync
         expr: count by (instance) (device_agent_informer_staleness_seconds > 300)
