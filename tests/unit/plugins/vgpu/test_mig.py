@@ -1,12 +1,17 @@
 """MIG instances, from the library's handles to the device lists."""
 
+import contextlib
+import socket
+
 import pytest
 
 from agent.devices.lists import Health
 from agent.devices.model import ContainerEdits
 from agent.errors import AllocationError
 from agent.plugins.vgpu.checks import VgpuChecks
-from agent.plugins.vgpu.mig import profile_name
+from agent.plugins.vgpu.hardware import Driver
+from agent.plugins.vgpu.mig import profile_name, with_instances
+from agent.plugins.vgpu.nvml import SystemNvml
 from agent.plugins.vgpu.settings import Override, VgpuSettings
 from agent.settings.types import Duration
 from tests.support.mig import IN_USE, NO_ROOM, RefusedError
@@ -68,6 +73,28 @@ async def test_mixed_serves_each_profile_under_its_name_beside_whole_gpus(rig, n
             "nvidia.com/gpu.count": "1",
         }.items()
     )
+
+
+def test_what_is_known_of_a_gpu_and_its_instances_is_kept_as_plain_records(nvml):
+    _, small = nvml.create_instances(0, "2g.10gb", "1g.5gb")
+    with contextlib.closing(SystemNvml().open()) as session:
+        card, _, gpu = with_instances([session.describe(0)])
+    assert (card.architecture, card.brand, card.compute_capability) == ("Ampere", "Tesla", (8, 0))
+    assert (gpu.uuid, gpu.memory_mib, gpu.driver) == (small, 4864, Driver("570.86.15", (12, 8)))
+    assert (gpu.instance.parent, gpu.instance.gpu_instance, gpu.instance.placement) == (
+        A,
+        11,
+        (2, 1),
+    )
+
+
+async def test_it_stands_by_for_a_plugin_that_serves_only_instances(rig, nvml, monkeypatch):
+    monkeypatch.chdir(rig.paths.device_plugin_dir)
+    with socket.socket(socket.AF_UNIX) as old:
+        old.bind("nvidia-mig-1g.5gb.sock")
+        old.listen()
+        await rig.start(**MIXED)
+        assert rig.inventory.standby
 
 
 async def test_single_leaves_out_only_what_does_not_fit_and_says_why(rig):
