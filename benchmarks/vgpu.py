@@ -20,12 +20,14 @@ from benchmarks.figure import Figure, print_figures
 from benchmarks.kubelet import Kubelet
 from benchmarks.rig import GPUS, Process, Rig, rig
 from tests.support.nvml import a100
+from tests.support.wait import wait_until
 
 RESOURCE = "nvidia.com/gpu"
 CALLS = 50
 TOPOLOGIES = 20
 STARTS = 9
 INSTANCES = 7
+SETTLE_SECONDS = 15  # on a busy machine, the imports that follow registration take this long
 IDLE_SECONDS = 60
 
 
@@ -58,7 +60,8 @@ def _mig_figures() -> list[Figure]:
                 with _serving(node, instances) as (agent, listed_at):
                     taken.append(listed_at - agent.started_at)
         with _serving(node, INSTANCES) as (agent, _):
-            time.sleep(3)
+            wait_until(lambda: node.get("/readyz").status == 200, "the agent", interval=0.2)
+            time.sleep(SETTLE_SECONDS)
             before = agent.cpu_seconds()
             time.sleep(IDLE_SECONDS)
             idle = (agent.cpu_seconds() - before) / IDLE_SECONDS * 100

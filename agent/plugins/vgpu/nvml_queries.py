@@ -101,10 +101,10 @@ class Queries:
             ):
                 mig = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
                 uuid = nvml.nvmlDeviceGetUUID(mig)
-                ids = nvml.nvmlDeviceGetGpuInstanceId(mig), nvml.nvmlDeviceGetComputeInstanceId(mig)
-                old = known.get(uuid)
-                same = old and (old.gpu_instance, old.compute_instance) == ids
-                yield old if old and same else self._instance(handle, gpu, mig, uuid, *ids), mig
+                found, gpu_instance = known.get(uuid), nvml.nvmlDeviceGetGpuInstanceId(mig)
+                if not found or found.gpu_instance != gpu_instance:
+                    found = self._instance(handle, gpu, mig, uuid, gpu_instance)
+                yield found, mig
 
     def read(self, handle: Any, instances: Sequence[tuple[Instance, Any]]) -> Reading:
         nvml, optional = self._nvml, self._optional
@@ -155,9 +155,7 @@ class Queries:
                     peers[_parse_address(nvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link))] += 1
         return peers
 
-    def _instance(
-        self, parent: Any, gpu: Gpu, mig: Any, uuid: str, gpu_instance: int, compute_instance: int
-    ) -> Instance:
+    def _instance(self, parent: Any, gpu: Gpu, mig: Any, uuid: str, gpu_instance: int) -> Instance:
         nvml = self._nvml
         size = nvml.nvmlDeviceGetAttributes(mig)
         info = self._supported(
@@ -169,7 +167,7 @@ class Queries:
             uuid=uuid,
             parent=gpu.uuid,
             gpu_instance=gpu_instance,
-            compute_instance=compute_instance,
+            compute_instance=nvml.nvmlDeviceGetComputeInstanceId(mig),
             profile=profile_name(
                 gpu_slices=size.gpuInstanceSliceCount,
                 compute_slices=size.computeInstanceSliceCount,
