@@ -31,6 +31,7 @@ class CordonBook:
         self._copy = runtime_dir and Store(runtime_dir / "cordons-copy.json", Cordons)
         self._bus = bus
         self._editing = asyncio.Lock()
+        self._singled_out: set[str] = set()  # cordoned plugins, of which a device was uncordoned
         self._inherited = bus.cordons.value != Cordons()  # as after a reload to a new stateDir
         bus.cordons_known.publish(self._inherited or bool(bus.device_lists.value))
 
@@ -91,10 +92,17 @@ class CordonBook:
             old = self._bus.cordons.value
             names = {word} if word in old.names else self._resolve(word)
             faults = self._faults_under(names)
-            # A plugin is cordoned to reset one of its devices, and nothing tells us which.
-            keep = len(faults) > 1 and word in old.names and word in self._bus.inventories.value
+            # A plugin is cordoned to reset one of its devices. Lifting that cordon clears a fault
+            # only if no other device can have been meant.
+            inventories = self._bus.inventories.value
+            unsure = len(faults) > 1 or word in self._singled_out
+            keep = unsure and word in old.names and word in inventories
             counts = {name: old.uncordons.get(name, 0) + 1 for name in names if not keep}
             await self._save(Cordons(old.names - names, {**old.uncordons, **counts}))
+            self._singled_out.update(
+                plugin for plugin, found in inventories.items() if _lasting_names(word, found)
+            )
+            self._singled_out &= old.names - names
         log.info("uncordoned", names=sorted(names), cleared=[] if keep else sorted(faults))
         fate = "kept until you uncordon it by name" if keep else "cleared"
         lines = [f"the fault of {name} is {fate}: {fault}" for name, fault in faults.items()]

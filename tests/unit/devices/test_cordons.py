@@ -98,3 +98,15 @@ async def test_uncordon_names_the_faults_it_clears_and_guesses_at_none(tmp_path)
     assert await book.uncordon("a") == "a uncordoned; the fault of a is cleared: XID 79"
     assert "the fault of b is cleared: XID 48" in await book.uncordon("toy")
     assert bus.cordons.value.uncordons == {"a": 1, "toy": 1}
+
+
+async def test_a_plugins_uncordon_keeps_the_fault_of_a_device_that_was_not_the_one_named(tmp_path):
+    bus = Bus()
+    bus.inventories.publish({"toy": Inventory(devices=(toy("a"), toy("b", fault="XID 48")))})
+    book = CordonBook(tmp_path, bus)
+    await book.cordon("toy")
+    await book.uncordon("a")
+    assert "the fault of b is kept" in await book.uncordon("toy")
+    assert bus.cordons.value.uncordons == {"a": 1}
+    await book.cordon("toy")
+    assert "the fault of b is cleared" in await book.uncordon("toy")
