@@ -90,6 +90,8 @@ tests:
         values: 1x100
       - series: device_agent_gpu_info{instance="whole",gpu="GPU-a"}
         values: 1x100
+      - series: device_agent_gpu_info{instance="whole",gpu="MIG-of-an-old-layout"}
+        values: 1x60 stale
       - series: device_agent_build_info{instance="whole"}
         values: 1x100
       - series: device_agent_gpu_info{instance="switched-off",gpu="GPU-a"}

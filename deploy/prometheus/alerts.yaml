@@ -43,8 +43,9 @@ groups:
 
       - alert: DeviceAgentGpuMissing
         expr: |
-          count by (instance) (device_agent_gpu_info offset 1h)
-            > (count by (instance) (device_agent_gpu_info) or 0 * count by (instance) (device_agent_build_info))
+          count by (instance) (device_agent_gpu_info{gpu!~"MIG-.*"} offset 1h)
+            > (count by (instance) (device_agent_gpu_info{gpu!~"MIG-.*"})
+              or 0 * count by (instance) (device_agent_build_info))
         for: 15m
         labels: {severity: warning}
         annotations:

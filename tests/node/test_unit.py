@@ -54,6 +54,16 @@ def test_it_is_ready_before_kubelet_starts_and_reloads_in_place(systemd):
     assert systemd.show("kubelet", "MainPID") == kubelet
 
 
+def test_it_starts_once_mig_parted_has_made_the_instances(systemd):
+    parted = "nvidia-mig-manager.service"
+    text = "[Service]\nType=oneshot\nRemainAfterExit=yes\nExecStart=sleep 1\n"
+    systemd.add_unit(parted, text + "[Install]\nWantedBy=multi-user.target\n")
+    systemd.systemctl("enable", parted)
+    boot(systemd)
+    made = int(systemd.show(parted, "ActiveEnterTimestampMonotonic"))
+    assert 0 < made <= int(systemd.show(UNIT, "ExecMainStartTimestampMonotonic"))
+
+
 def test_a_bad_file_fails_the_reload_and_spares_the_agent_and_its_commands(systemd):
     boot(systemd)
     pid = main_pid(systemd)
