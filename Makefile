@@ -15,7 +15,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command "make lock"
 
-.PHONY: help demo test lint unit unit-lowest node tools lock protos reference bench soak bundle
+.PHONY: help demo test lint unit unit-lowest node tools lock protos reference bench soak bundle packages
 .PHONY: device-mapper
 .NOTPARALLEL:
 
@@ -59,6 +59,9 @@ soak: $(VENV)/dev.installed tools ## Apply random faults to a real node, and cou
 
 bundle: $(VENV)/runtime.installed ## Build an archive that installs without a network
 	$(BIN)/python scripts/bundle.py $(ARGS)
+
+packages: $(VENV)/runtime.installed ## Build a deb and an rpm; needs dpkg-deb and rpmbuild
+	$(BIN)/python scripts/packages.py $(ARGS)
 
 protos: $(VENV)/dev.installed ## Generate the kubelet API from protos/
 	$(BIN)/python scripts/generate_protos.py

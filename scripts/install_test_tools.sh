@@ -11,6 +11,7 @@ DEFAULT_KUBE_VERSION=1.34
 KUBE_PROGRAMS=(kubelet kubectl kube-apiserver kube-scheduler kube-controller-manager)
 SYSTEM_PACKAGES=(gcc libc6-dev git iproute2 libseccomp2 lvm2 mount openssl systemd util-linux)
 SYSTEM_PACKAGES+=(e2fsprogs xfsprogs)
+SYSTEM_PACKAGES+=(ansible-core python3 python3-apt python3-venv rpm)
 APT=(apt-get -qq -o DPkg::Lock::Timeout=300 -o APT::Sandbox::User=root)
 
 update_lists_once() {

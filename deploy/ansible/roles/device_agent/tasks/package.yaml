@@ -1,0 +1,30 @@
+- name: Make a directory for the package
+  ansible.builtin.file:
+    path: /var/cache/device-agent
+    state: directory
+    mode: "0755"
+
+- name: Copy the package to the node
+  ansible.builtin.copy:
+    src: "{{ device_agent_package }}"
+    dest: /var/cache/device-agent/package{{ device_agent_package | splitext | last }}
+    mode: "0644"
+  register: _device_agent_copy
+
+# In check mode, a package that was not copied cannot be looked at.
+- name: Install the deb
+  ansible.builtin.apt:
+    deb: /var/cache/device-agent/package.deb
+    allow_downgrade: true
+  when:
+    - device_agent_package.endswith(".deb")
+    - not (ansible_check_mode and _device_agent_copy.changed)
+
+- name: Install the rpm
+  ansible.builtin.dnf:
+    name: /var/cache/device-agent/package.rpm
+    allow_downgrade: true
+    disable_gpg_check: true  # `make packages` does not sign
+  when:
+    - device_agent_package.endswith(".rpm")
+    - not (ansible_check_mode and _device_agent_copy.changed)
