@@ -15,8 +15,8 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --no
 COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--custom-compile-command "make lock"
 
-.PHONY: help demo test lint unit unit-lowest node tools lock protos reference bench soak bundle packages
-.PHONY: device-mapper
+.PHONY: help demo test lint unit unit-lowest node tools lock protos reference bench soak bundle
+.PHONY: device-mapper packages
 .NOTPARALLEL:
 
 help: ## List the targets

@@ -79,7 +79,7 @@ class App:
         self._read_config, self._last_good, self._may_pace = read_config, last_good, may_pace
         self._adapters, self._offline = adapters or {}, offline
         self._reload_wanted = False
-        self._serves_kubelet = False
+        self._serves_kubelet = self._has_served_kubelet = False
         self._saving: asyncio.Task[None] | None = None
         self._lock = NodeLock()
         self._systemd = Systemd()
@@ -152,6 +152,7 @@ class App:
                 with contextlib.suppress(AgentError):
                     self._hold(config, serves_kubelet=True)
         configure_logging(config.log)
+        self.overview.config = config
         return config
 
     def _hold(self, config: Config, *, serves_kubelet: bool) -> None:
@@ -252,7 +253,12 @@ class App:
 
         session = await import_aside("agent.cluster.runtime.session")
         await keep("cluster", session.Cluster, config.kubeconfig, config.node_name, self.metrics)
-        enabled = config.enabled_controllers()
+        self._has_served_kubelet |= self._serves_kubelet
+        enabled = [
+            entry
+            for entry in config.enabled_controllers()
+            if self._has_served_kubelet or not entry.for_devices
+        ]
         for entry in CONTROLLERS:
             if entry not in enabled:
                 await self.components.drop(entry.name)

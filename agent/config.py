@@ -1,10 +1,12 @@
 """The configuration file as a whole. Each component owns the type of its own section."""
 
+import json
 import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
+import yaml
 from msgspec import Meta, defstruct
 from msgspec.structs import asdict
 
@@ -124,6 +126,12 @@ class Config(Section, frozen=True):
 def load_config(path: Path = DEFAULT_CONFIG) -> Config:
     """Read the file and its drop-ins, or raise `ConfigError` with all that is wrong in them."""
     return read_config(path).settings
+
+
+def config_from(data: object, source: str) -> Config:
+    """Build it again from the plain data that `msgspec.to_builtins` made of it."""
+    document = yaml.compose(json.dumps(data, ensure_ascii=False), yaml.SafeLoader)
+    return read_layers([document], Config, source=source).settings
 
 
 def read_config(path: Path) -> Reading[Config]:

@@ -6,7 +6,7 @@ import sys
 
 AREAS = (
     *("race", "footprint", "vgpu", "lvm", "volumes", "fpga"),
-    *("node_resource", "qos", "operator", "commands"),
+    *("node_resource", "qos", "operator", "commands", "fleet"),
 )
 
 

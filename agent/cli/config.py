@@ -4,6 +4,7 @@ import argparse
 import json
 import sys
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -12,7 +13,7 @@ import yaml
 from agent.config import Config, read_config
 from agent.settings.flat import flatten
 from agent.settings.schema import json_schema
-from agent.status.terminal import printable
+from agent.status.terminal import printable, wants_colour
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     instead = parser.add_mutually_exclusive_group()
     instead.add_argument("-q", "--quiet", action="store_true", help="only check the file")
     instead.add_argument("--origins", action="store_true", help="say where each value came from")
+    instead.add_argument("--diff", action="store_true", help="say what a reload would do")
     instead.add_argument("--schema", action="store_true", help="print a JSON Schema for editors")
 
 
@@ -35,13 +37,26 @@ def run(arguments: argparse.Namespace) -> int:
     settings = msgspec.to_builtins(config, enc_hook=str)
     if arguments.quiet:
         return 0
-    if getattr(arguments, "origins", False):
+    if getattr(arguments, "diff", False):
+        _print_preview(arguments.config, arguments.output)
+    elif getattr(arguments, "origins", False):
         _print_origins(settings, reading.origins, arguments.output)
     elif arguments.output == "json":
         _print_json(settings)
     else:
         yaml.safe_dump(settings, sys.stdout, sort_keys=False)
     return 0
+
+
+def _print_preview(config_file: Path, output: str) -> None:
+    from agent.preview.changes import render_preview  # the other forms are quick without these
+    from agent.preview.command import preview
+
+    found = preview(config_file)
+    if output == "json":
+        _print_json(msgspec.to_builtins(found))
+    else:
+        print(render_preview(found, colour=wants_colour(sys.stdout)))
 
 
 def _print_origins(settings: Any, origins: Mapping[str, str], output: str) -> None:

@@ -12,12 +12,17 @@ from agent.status.terminal import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_devices(parser)
+    parser.add_argument("--reason", default="", help="shown by `status`, `fleet` and kubectl")
+
+
+def add_devices(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "devices",
         nargs="+",
         metavar="DEVICE",
-        help="a name that `status` shows, a PCI address, or the name of a whole plugin: "
-        + ", ".join(entry.name for entry in PLUGINS),
+        help="a name that `status` or `nvidia-smi` shows, a PCI address, a model, a resource, "
+        "or a whole plugin: " + ", ".join(entry.name for entry in PLUGINS),
     )
 
 
@@ -29,10 +34,11 @@ def send(command: Literal["cordon", "uncordon"], arguments: argparse.Namespace) 
     runtime_dir, warning = find_runtime_dir(arguments.config)
     if warning:
         print(f"device-agent: {warning}", file=sys.stderr)
+    reason = printable(getattr(arguments, "reason", ""))
     refused = False
     for device in arguments.devices:
         try:
-            print(printable(ask(runtime_dir, Request(command, printable(device))).message))
+            print(printable(ask(runtime_dir, Request(command, printable(device), reason)).message))
         except NotRunningError:
             raise
         except AgentError as error:  # as with kubectl, a mistyped name does not spare the rest

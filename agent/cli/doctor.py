@@ -3,20 +3,17 @@
 import argparse
 import asyncio
 import json
-import subprocess
 import sys
 from pathlib import Path
 
 import msgspec
 
-import agent
 from agent.cli.manifests import collect_requirements
-from agent.doctor.environment import agents_environment, name_differences
 from agent.doctor.examination import examine
 from agent.doctor.last_good import check_last_good
 from agent.doctor.text import render_findings
-from agent.errors import AgentError
 from agent.manager.findings import Finding, must_fix
+from agent.service.environment import agents_environment, name_differences, run_in
 from agent.status.terminal import wants_colour
 from agent.telemetry.logs import configure_logging
 from agent.telemetry.settings import LogSettings
@@ -29,7 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     if environment := agents_environment(arguments.config):
-        findings = _examine_in(environment, arguments.config) + name_differences(environment)
+        output = run_in(environment, __name__, arguments.config)
+        findings = msgspec.json.decode(output, type=list[Finding]) + name_differences(environment)
     else:
         findings = _examine(arguments.config)
     if arguments.output == "json":
@@ -48,19 +46,6 @@ def _examine(config_file: Path) -> list[Finding]:
     configure_logging(LogSettings(level="error"))
     findings = asyncio.run(examine(config_file, collect_requirements))
     return findings + asyncio.run(check_last_good(config_file))
-
-
-def _examine_in(environment: dict[str, str], config_file: Path) -> list[Finding]:
-    """Start this module anew: a process cannot change where its libraries are found."""
-    done = subprocess.run(
-        [sys.executable, "-m", __name__, config_file],
-        cwd=Path(agent.__file__).parents[1],
-        env=environment,
-        stdout=subprocess.PIPE,
-    )
-    if done.returncode:
-        raise AgentError("the checks did not run in the agent's environment; see the error above")
-    return msgspec.json.decode(done.stdout, type=list[Finding])
 
 
 if __name__ == "__main__":

@@ -18,11 +18,12 @@ from agent.errors import AgentError, ConfigError
 COMMANDS = {
     "run": "Run the agent. SIGHUP reloads the configuration, SIGTERM ends it.",
     "demo": "Run the real agent on a simulated node.",
-    "config": "Print the effective configuration, or what is wrong with it.",
+    "config": "Print the effective configuration, what is wrong with it, or what a reload does.",
     "status": "Show what the running agent serves, who holds it, and why.",
     "doctor": "Check this host and say what to fix.",
     "cordon": "Stop offering a GPU, pool, card or whole plugin to new pods.",
     "uncordon": "Offer it again, and clear a GPU's fault.",
+    "fleet": "Show every node's devices and silent agents, with an ordinary kubeconfig.",
     "install": "Set up or upgrade the systemd service.",
     "uninstall": "Remove the systemd service.",
     "unpublish": "Remove the resources, labels and condition that the agent put on Nodes.",
@@ -30,7 +31,7 @@ COMMANDS = {
     "certificates": "Make a CA and a serving certificate for the webhook server.",
     "completion": "Print a script that completes these commands in bash or zsh.",
 }
-WITHOUT_CONFIG = {"completion"}
+WITHOUT_CONFIG = {"completion", "fleet"}
 
 EXIT_FAILURE = 1
 EXIT_BAD_CONFIG = 78  # EX_CONFIG; the unit does not restart on it
@@ -57,6 +58,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return EXIT_FAILURE
     return status
+
+
+def kubectl_devices() -> int:
+    """`kubectl devices` is `device-agent fleet`."""
+    return main(["fleet", *sys.argv[1:]])
 
 
 def _with_list_joined(words: Sequence[str]) -> list[str]:

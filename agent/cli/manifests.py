@@ -26,7 +26,7 @@ def collect_requirements(config: Config) -> Requirements:
     """What the controllers that this configuration enables need from the cluster."""
     requirements = Requirements()
     for entry in config.enabled_controllers():
-        if entry.requirements:
+        if entry.requirements and (config.enabled_plugins() or not entry.for_devices):
             settings = [config.settings_of(entry)] if entry.settings else []
             requirements += entry.requirements(*settings)
     return requirements
@@ -48,7 +48,8 @@ def _webhook_configurations(
         authority = server.ca_file.read_bytes() if server.ca_file else b""
     except OSError as error:
         raise AgentError(
-            f"cannot read {server.ca_file}: {error.strerror}; `device-agent certificates` makes it"
+            f"run `device-agent certificates` first: the webhooks need the CA that it makes, "
+            f"and {server.ca_file} cannot be read ({error.strerror})"
         ) from error
     if b"PRIVATE KEY" in authority or (server.ca_file and b"BEGIN CERTIFICATE" not in authority):
         raise AgentError(

@@ -2,9 +2,11 @@
 
 import argparse
 
-from agent.cli.cordon import add_arguments, send
+from agent.cli.cordon import add_devices, send
 
-__all__ = ["add_arguments", "run"]
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_devices(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:

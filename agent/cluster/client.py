@@ -86,9 +86,9 @@ Observer = Callable[[Call, ApiError | None, float], None]
 
 
 @asynccontextmanager
-async def connect(kubeconfig: Path | None) -> AsyncIterator["Client"]:
+async def connect(kubeconfig: Path | None, context: str = "") -> AsyncIterator["Client"]:
     """A client with connections of its own. Raises `CredentialsError` if there can be none."""
-    connection = Connection(kubeconfig)
+    connection = Connection(kubeconfig, context)
     try:
         await connection.load()
         yield Client(connection)

@@ -29,8 +29,8 @@ LOAD_DEADLINE_SECONDS = credentials.EXEC_PLUGIN_SECONDS + 5
 
 
 class Connection:
-    def __init__(self, kubeconfig: Path | None) -> None:
-        self._kubeconfig = kubeconfig
+    def __init__(self, kubeconfig: Path | None, context: str = "") -> None:
+        self._kubeconfig, self._context = kubeconfig, context
         self._current: tuple[Credentials, Transport] | None = None
         self._opened = asyncio.Event()
         self._loading = asyncio.Lock()
@@ -52,7 +52,7 @@ class Connection:
         async with self._loading:
             self._loaded_at = time.monotonic()
             try:
-                read = partial(credentials.load, self._kubeconfig)
+                read = partial(credentials.load, self._kubeconfig, self._context)
                 found = await self._reader.call(read, deadline=LOAD_DEADLINE_SECONDS)
             except TimeoutError:
                 raise CredentialsError("reading the kubeconfig timed out") from None

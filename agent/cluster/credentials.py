@@ -59,14 +59,14 @@ class Credentials(msgspec.Struct, frozen=True, kw_only=True):
         return f"Credentials({self.source!r}, {self.server!r})"
 
 
-def load(kubeconfig: Path | None) -> Credentials:
+def load(kubeconfig: Path | None, context: str = "") -> Credentials:
     """Read the first credentials in the search order, or raise `CredentialsError`."""
     paths = find(kubeconfig)
     source = os.pathsep.join(map(str, paths))
     try:
         if paths == [SERVICE_ACCOUNT_DIR]:
             return _from_service_account()
-        return _from_kubeconfigs(paths, source)
+        return _from_kubeconfigs(paths, source, context)
     except yaml.YAMLError:
         # The parser's own message quotes the line, which may be a key or a token.
         raise CredentialsError(f"cannot use {source}: it is not valid YAML") from None
@@ -157,8 +157,8 @@ class _Impersonation(msgspec.Struct, rename="kebab"):
     as_user_extra: dict[str, list[str | None]] | None = None
 
 
-def _from_kubeconfigs(paths: list[Path], source: str) -> Credentials:
-    cluster, user = _current_context(paths)
+def _from_kubeconfigs(paths: list[Path], source: str, context: str) -> Credentials:
+    cluster, user = _current_context(paths, context)
     server = cluster.text("server").rstrip("/")
     if not server:
         raise ValueError("its cluster has no server")
@@ -207,9 +207,8 @@ def _parse(path: Path) -> Any:
         return yaml.safe_load(content)
 
 
-def _current_context(paths: list[Path]) -> tuple[_Entry, _Entry]:
+def _current_context(paths: list[Path], current: str) -> tuple[_Entry, _Entry]:
     """The cluster and user in use. As with kubectl, the first file to define a name wins."""
-    current = ""
     entries: dict[tuple[str, Any], _Entry] = {}
     for path in paths:
         config = msgspec.convert(_parse(path) or {}, _Kubeconfig)

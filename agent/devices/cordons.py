@@ -13,6 +13,7 @@ import structlog
 
 from agent.devices.lists import qualified
 from agent.devices.model import Inventory
+from agent.devices.naming import devices_named
 from agent.devices.topics import Bus, Cordons
 from agent.errors import AgentError
 from agent.host.store import Store, StoreError
@@ -21,6 +22,7 @@ from agent.manager.report import Report
 log = structlog.get_logger()
 
 COPY_AFTER_SECONDS = 0.1  # a disk that hangs must not hide the cordons
+MAX_REASON_CHARACTERS = 200
 
 
 class CordonBook:
@@ -72,20 +74,25 @@ class CordonBook:
         self._bus.cordons_known.publish(True)
         self.loaded.set()
 
-    async def cordon(self, word: str) -> str:
-        """Return what to tell the operator, or raise `AgentError`."""
+    async def cordon(self, word: str, reason: str = "") -> str:
+        """Return what to tell the operator, or raise `AgentError`. A reason replaces the last."""
+        if len(reason) > MAX_REASON_CHARACTERS:
+            raise AgentError(f"the reason has over {MAX_REASON_CHARACTERS} characters; shorten it")
         async with self._editing:
             old, names = self._bus.cordons.value, self._resolve(word)
-            if names <= old.names:
+            reasons = {**old.reasons, **dict.fromkeys(names if reason else (), reason)}
+            if names <= old.names and reasons == old.reasons:
                 return f"{word} already cordoned"
-            await self._save(Cordons(old.names | names, old.uncordons))
-        log.info("cordoned", names=sorted(names))
+            await self._save(Cordons(old.names | names, old.uncordons, reasons))
+        log.info("cordoned", names=sorted(names), reason=reason)
         inventories = self._bus.inventories.value
         twins = [plugin for plugin, found in inventories.items() if _lasting_names(word, found)]
         if word in inventories and twins:
             device = qualified(twins[0], word)
             return f"{word} cordoned, the whole plugin; the device of that name is {device}"
-        return f"{word} cordoned"
+        exact = any(word in d.names for found in inventories.values() for d in found.devices)
+        meant = "" if exact or names == {word} else f": {', '.join(sorted(names))}"
+        return f"{word} cordoned{meant}"
 
     async def uncordon(self, word: str) -> str:
         async with self._editing:
@@ -98,7 +105,8 @@ class CordonBook:
             unsure = len(faults) > 1 or word in self._singled_out
             keep = unsure and word in old.names and word in inventories
             counts = {name: old.uncordons.get(name, 0) + 1 for name in names if not keep}
-            await self._save(Cordons(old.names - names, {**old.uncordons, **counts}))
+            reasons = {name: text for name, text in old.reasons.items() if name not in names}
+            await self._save(Cordons(old.names - names, {**old.uncordons, **counts}, reasons))
             self._singled_out.update(
                 plugin for plugin, found in inventories.items() if _lasting_names(word, found)
             )
@@ -160,7 +168,7 @@ def _loss(store: Store[Cordons], copy: Cordons | None) -> str:
 
 
 def _lasting_names(word: str, inventory: Inventory) -> set[str]:
-    return {d.lasting_name or d.name for d in inventory.devices if word in d.names}
+    return {d.lasting_name or d.name for d in devices_named(word, inventory)}
 
 
 def _choices(inventories: Mapping[str, Inventory]) -> str:

@@ -27,6 +27,8 @@ class Device(Struct, frozen=True, kw_only=True):
     description: str = ""
     aliases: tuple[str, ...] = ()
     """Other names by which a cordon or a `DeviceShare` may mean this device."""
+    nicknames: tuple[str, ...] = ()
+    """What an operator may also type for it: its model, or a number that a reboot may change."""
     lasting_name: str = ""
     """The name that a cordon is stored under, where `name` may not outlast a reboot."""
     evict_holders: bool = False

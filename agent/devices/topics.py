@@ -14,6 +14,8 @@ class Cordons(Struct, frozen=True):
     """The devices and whole plugins that take no new pods."""
     uncordons: Mapping[str, int] = {}
     """How often each name was uncordoned. A fault ends when its device's count moves on."""
+    reasons: Mapping[str, str] = {}
+    """What the operator gave as the reason, for those of `names` that have one."""
 
 
 class Holder(Struct, frozen=True, order=True, rename="camel"):

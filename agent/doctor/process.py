@@ -10,6 +10,8 @@ from agent.devices.model import Device
 from agent.errors import AgentError
 from agent.host.files import unwritable
 from agent.manager.findings import Check, Finding
+from agent.preview.changes import setting_changes
+from agent.service.locate import running_config
 from agent.settings.types import Address
 from agent.status.control import NotRunningError, fetch_status
 from agent.status.model import ResourceStatus, Status
@@ -29,7 +31,20 @@ def ask_agent(config: Config) -> tuple[Status | None, list[Finding]]:
     if status.version != __version__:
         text = f"release {status.version} is running, but this command is {__version__}"
         return status, [agent.warning(text, "run `device-agent install` to finish the upgrade")]
-    return status, [agent.ok(f"release {status.version} is running, as process {status.pid}")]
+    running = agent.ok(f"release {status.version} is running, as process {status.pid}")
+    return status, [running, *([] if status.config_error else _unloaded_edits(config))]
+
+
+def _unloaded_edits(config: Config) -> Iterator[Finding]:
+    try:
+        changes = setting_changes(running_config(config.runtime_dir), config)
+    except AgentError:
+        return  # it has just stopped, or is too old to say
+    if changes:
+        yield agent.warning(
+            f"the file differs from what the agent runs on, first in {changes[0].key}",
+            "see `device-agent config --diff`, and run `systemctl reload device-agent`",
+        )
 
 
 def listed_devices(status: Status | None) -> list[Device]:

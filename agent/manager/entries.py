@@ -76,6 +76,8 @@ class ControllerEntry(Struct, frozen=True, kw_only=True):
     controller's name, or an attribute of one of these. A reload restarts it if one has changed."""
     before_devices: bool = False
     """It starts before the plugins, which wait briefly for its event `loaded`."""
+    for_devices: bool = False
+    """An agent with no plugin and no holders neither runs it nor asks for its rights."""
     on_demand: bool = False
     """It runs while an enabled controller uses it."""
     requirements: Lazy | None = None

@@ -6,7 +6,6 @@ configuration file leads to it.
 """
 
 import contextlib
-import json
 import os
 import zlib
 from pathlib import Path
@@ -14,17 +13,15 @@ from typing import Any
 
 import msgspec
 import structlog
-import yaml
 
 from agent.aio.threads import SerialExecutor
-from agent.config import Config
+from agent.config import Config, config_from
 from agent.devices.holders import ended_pods_store
 from agent.errors import ConfigError
 from agent.host.store import DEADLINE_SECONDS, Store, StoreError
 from agent.kubelet.checkpoint import Checkpoint, CheckpointError
 from agent.service.locate import path_as_written
 from agent.service.ownership import is_ours
-from agent.settings.reader import read_settings
 
 log = structlog.get_logger()
 
@@ -54,8 +51,7 @@ class LastGoodConfig:
         for copy in (Path(os.path.realpath(self._link)), *copies):
             if stored := await self._store(copy).load():
                 with contextlib.suppress(ConfigError):  # a newer release's keys
-                    document = yaml.compose(json.dumps(stored, ensure_ascii=False), yaml.SafeLoader)
-                    return read_settings(document, Config, source=str(copy))
+                    return config_from(stored, str(copy))
         return None
 
     async def load_for_holders(self) -> Config | None:

@@ -6,10 +6,11 @@ from pathlib import Path
 
 import yaml
 
-from agent.config import Config, load_config
+from agent.config import Config, config_from, load_config
 from agent.errors import ConfigError
 from agent.settings.document import read_document
-from agent.status.control import SOCKET_NAME
+from agent.settings.drop_ins import find_drop_ins
+from agent.status.control import SOCKET_NAME, Request, ask
 
 
 def find_runtime_dir(config_file: Path) -> tuple[Path, str]:
@@ -29,6 +30,11 @@ def find_runtime_dir(config_file: Path) -> tuple[Path, str]:
     )
 
 
+def running_config(runtime_dir: Path) -> Config:
+    """Ask the agent for the settings in force. Raises `AgentError`."""
+    return config_from(ask(runtime_dir, Request("config")).config, "the running agent")
+
+
 def _last_runtime_dir(config_file: Path) -> Path:
     if os.access(config_file, os.W_OK):  # nobody else may read the copy
         import asyncio  # `status` is quick without these
@@ -41,12 +47,16 @@ def _last_runtime_dir(config_file: Path) -> Path:
 
 
 def path_as_written(config_file: Path, name: str) -> Path | None:
-    """The value of a key at the top of a file that has a mistake somewhere else."""
-    with contextlib.suppress(ConfigError, OSError):
-        root = read_document(config_file)
-        for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
-            if key.value == name and str(value.value).startswith("/"):
-                return Path(value.value)
+    """The value of a key at the top of a configuration that has a mistake somewhere else."""
+    files = [config_file]
+    with contextlib.suppress(ConfigError):
+        files += find_drop_ins(config_file)[0]
+    for file in reversed(files):
+        with contextlib.suppress(ConfigError, OSError):
+            root = read_document(file)
+            for key, value in root.value if isinstance(root, yaml.MappingNode) else ():
+                if key.value == name and str(value.value).startswith("/"):
+                    return Path(value.value)
     return None
 
 

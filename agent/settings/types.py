@@ -134,3 +134,14 @@ class Paths(Struct, frozen=True, kw_only=True):
     runtime_dir: Path
     """Outlasts a restart of the agent, and is empty after a reboot."""
     device_plugin_dir: Path
+
+
+class PciAddress(str):
+    """A PCI address as sysfs writes it. NVML's longer, upper-case form is read too."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        match = re.fullmatch(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", text.lower())
+        if not match:
+            raise ValueError(f'{text!r} is not a PCI address; write one like "0000:1a:00.0"')
+        return cls(f"{int(match[1] or '0', 16):04x}:{match[2]}")

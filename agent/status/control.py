@@ -5,7 +5,7 @@ It imports no asyncio, so that `status` starts quickly.
 
 import socket
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -21,14 +21,17 @@ class NotRunningError(AgentError):
 
 
 class Request(msgspec.Struct, frozen=True):
-    command: Literal["status", "cordon", "uncordon"]
+    command: Literal["status", "config", "cordon", "uncordon"]
     device: str = ""
+    reason: str = ""
 
 
 class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
     error: str = ""
     message: str = ""
     status: Status | None = None
+    config: Any = None
+    """The settings in force, with the keys of the configuration file."""
 
 
 def ask(runtime_dir: Path, request: Request) -> Reply:

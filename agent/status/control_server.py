@@ -81,8 +81,10 @@ class ControlServer:
             match request.command:
                 case "status":
                     return Reply(status=self._overview.status())
+                case "config":
+                    return Reply(config=msgspec.to_builtins(self._overview.config, enc_hook=str))
                 case "cordon":
-                    return Reply(message=await self._cordons.cordon(request.device))
+                    return Reply(message=await self._cordons.cordon(request.device, request.reason))
                 case "uncordon":
                     return Reply(message=await self._cordons.uncordon(request.device))
         except RecursionError:

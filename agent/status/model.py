@@ -85,6 +85,7 @@ class Status(_Shown, frozen=True):
     parts: tuple[ComponentStatus, ...]
     started_on_last_good: bool = False
     """`config_error` is not of a reload but of the start, which used the last good copy."""
+    cordon_reasons: dict[str, str] = {}
 
 
 def describe_resource(device_list: DeviceList, *, registered: bool, problem: str) -> ResourceStatus:

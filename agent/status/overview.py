@@ -35,6 +35,7 @@ class Overview:
     def __init__(
         self, components: Components, registry: PluginRegistry, bus: Bus, registration: Registration
     ) -> None:
+        self.config: object = None
         self.config_error = ""
         self.started_on_last_good = False
         self.starting = True
@@ -87,6 +88,7 @@ class Overview:
             started_on_last_good=self.started_on_last_good,
             waiting_for=tuple(self.waiting_for()),
             cordons=tuple(sorted(cordons)),
+            cordon_reasons=dict(self._bus.cordons.value.reasons),
             plugins=tuple(
                 PluginStatus(
                     name, self._registry.is_enabled(name), name in cordons, inventory.notes

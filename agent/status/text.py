@@ -103,6 +103,8 @@ def _plugins(status: Status) -> Iterator[Line]:
     # This is the only place that shows a cordon whose device is out of the machine.
     if status.cordons:
         yield ["  cordons: ", (", ".join(status.cordons), "yellow")]
+    for name, reason in sorted(status.cordon_reasons.items()):
+        yield [f"    {name}: {reason}"]
 
 
 def _about_plugin(plugin: PluginStatus, resources: Sequence[ResourceStatus]) -> list[Span]:

@@ -3,6 +3,7 @@
 import pytest
 
 from agent.cluster.client import connect
+from agent.cluster.summary import ANNOTATION, read_summary
 from agent.controllers.node_report.unpublish import unpublish
 from tests.support.nvml import FakeGpu, StandInNvml
 from tests.support.wait import wait_for_value, wait_until
@@ -42,6 +43,10 @@ class Node:
     def conditions(self):
         return {each["type"]: each["status"] for each in self.get()["status"]["conditions"]}
 
+    def unhealthy_in_summary(self):
+        summary = read_summary(self.get()["metadata"].get("annotations", {}).get(ANNOTATION, ""))
+        return summary and summary.resources[0].unhealthy
+
     def events(self):
         events = self.api.list("Event", "default")
         return [(event["type"], event["reason"], event["count"]) for event in events]
@@ -63,26 +68,39 @@ def agent(api, node, nvml, start_agent):
     health = {"probeInterval": "100ms"}
     agent = start_agent({"plugins": {"vgpu": {"splitCount": 4, "health": health}}}, env=nvml.env)
     wait_for_value(node.labels, LABELS | OTHERS)
+    wait_for_value(node.unhealthy_in_summary, 0)
     return agent
 
 
 def test_a_fault_shows_on_the_node_and_only_changes_are_written(api, node, nvml, agent):
+    """A change costs two writes: what is urgent, and the summary a little later."""
+
+    def writes():
+        return len(api.writes(resource="nodes/status"))
+
     assert node.conditions() == {"Ready": "True", "DevicesHealthy": "True"}
 
     nvml.xid(1, 79)
     wait_for_value(node.allocatable, {GPU: "4", "example.com/other": "3"})
     assert node.conditions() == {"Ready": "True", "DevicesHealthy": "False"}
     wait_for_value(node.events, [("Warning", "DeviceUnhealthy", 1)])
+    wait_for_value(node.unhealthy_in_summary, 4)
+    wait_for_value(writes, 4)
 
     agent.stop()
-    agent.start().wait_metric("device_agent_informer_synced", 1, resource="nodes")
+    assert node.conditions() == {"Ready": "True", "DevicesHealthy": "Unknown"}
+    agent.start()
+    wait_for_value(node.conditions, {"Ready": "True", "DevicesHealthy": "False"})
+    wait_for_value(writes, 7)  # the stop, the start and a heartbeat
+
     agent.cli("uncordon", nvml.uuids[1])
     wait_for_value(node.conditions, {"Ready": "True", "DevicesHealthy": "True"})
     wait_for_value(
         node.events, [("Warning", "DeviceUnhealthy", 1), ("Normal", "DeviceRecovered", 1)]
     )
     assert node.allocatable()[GPU] == "4", "raising it is up to kubelet"
-    assert len(api.writes(resource="nodes/status")) == 3
+    wait_for_value(node.unhealthy_in_summary, 0)
+    wait_for_value(writes, 9)
 
 
 def test_labels_outlast_a_late_driver_and_go_with_their_plugin(api, node, nvml, agent):
@@ -124,7 +142,8 @@ async def test_switched_off_it_writes_nothing_and_unpublish_removes_the_rest(
         agent.wait_log("XID 79")
         assert await unpublish(client, api.node_name) == []
 
-    assert removed == [*(f"label {key}" for key in sorted(written)), "condition DevicesHealthy"]
+    labels = [f"label {key}" for key in sorted(written)]
+    assert removed == [*labels, f"annotation {ANNOTATION}", "condition DevicesHealthy"]
     assert (node.labels(), node.conditions()) == (OTHERS, {"Ready": "True"})
     assert "annotations" not in node.get()["metadata"]
     assert (node.allocatable()[GPU], node.events()) == ("8", [])

@@ -6,22 +6,24 @@ Nothing is written unless it differs from what the Node says.
 """
 
 import asyncio
+import contextlib
 import time
 
 import msgspec
 
 from agent.aio.topic import Wakeup, subscribe
 from agent.cluster.client import Patch
-from agent.cluster.errors import ConflictError, NotFoundError
+from agent.cluster.errors import ApiError, ConflictError, NotFoundError
 from agent.cluster.kinds import NODES, Json
 from agent.cluster.records import Node, Pod, timestamp
 from agent.cluster.runtime.informer import Informer
 from agent.cluster.runtime.queue import WorkQueue
 from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_report import plan
-from agent.controllers.node_report.handover import Handover
+from agent.controllers.node_report.handover import PATIENCE_SECONDS, Handover
 from agent.controllers.node_report.selectors import dependants
 from agent.controllers.node_report.settings import NodeReportSettings
+from agent.controllers.node_report.summary_writer import SummaryWriter
 from agent.devices.topics import Bus
 from agent.manager.report import Report
 from agent.telemetry.metrics import Metrics
@@ -46,7 +48,8 @@ class NodeReport:
         self._waiting_labels: dict[str, str] = {}
         """The labels that are out of date, each with what it waits for."""
         self._problems: dict[str, str] = {}
-        self._closed = False
+        self._stopping = self._closed = False
+        self._summary = SummaryWriter(cluster, bus)
 
     async def run(self) -> None:
         queue = self._queue = WorkQueue("node_report", self._metrics)
@@ -63,6 +66,7 @@ class NodeReport:
             group.create_task(queue.run(self._reconcile, workers=1))
             group.create_task(self._follow(nodes, changed))
             group.create_task(self._follow_pods(pods, changed))
+            group.create_task(self._summary.run(nodes))
             while await changed.wait():
                 self._note_what_is_ours()
                 if node := self._node:
@@ -71,8 +75,13 @@ class NodeReport:
                     queue.add(node.metadata.name)
 
     async def before_stop(self) -> None:
+        self._stopping = True
         if self._informers:
             await Handover(*self._informers, self._bus).run(self._close_node)
+        if self._node and not self._closed:  # no handover has told the Node of the stop
+            with contextlib.suppress(ApiError, TimeoutError):
+                async with asyncio.timeout(PATIENCE_SECONDS):
+                    await self._reconcile(self._node.metadata.name)
 
     def _close_node(self) -> None:
         self._closed = True
@@ -82,7 +91,8 @@ class NodeReport:
     def report(self) -> Report:
         if self._node is None:
             return Report(summary="waiting for the Node")
-        errors = self._queue.errors.values() if self._queue else ()
+        errors = [*self._queue.errors.values()] if self._queue else []
+        errors = errors or [*filter(None, [self._summary.problem.text])]
         return Report(
             summary=f"reporting device health on Node {self._node.metadata.name}",
             warnings=tuple(f"the Node is out of date: {error}" for error in errors),
@@ -179,7 +189,9 @@ class NodeReport:
 
         unhealthy = plan.unhealthy_devices(device_lists)
         serves_nothing = inventories and all(found.standby for found in inventories.values())
-        if unhealthy or not (
+        if self._stopping:
+            status |= plan.condition_of_a_stop(node, timestamp(time.time()))
+        elif unhealthy or not (
             serves_nothing or any(found.pending for found in inventories.values())
         ):
             status |= plan.condition_changes(node, unhealthy, timestamp(time.time()))

@@ -4,10 +4,10 @@ from collections.abc import Collection, Mapping
 
 from agent.cluster.kinds import Json
 from agent.cluster.records import Node
+from agent.cluster.summary import CONDITION
 from agent.devices.lists import DeviceList
 from agent.quantity import parse_quantity
 
-CONDITION = "DevicesHealthy"
 OWN_LABELS = "device-agent/labels"
 """The annotation that lists our labels, so that they can be taken back."""
 MAX_NAMED = 10  # the Node goes to every watcher in the cluster, so its message stays short
@@ -66,6 +66,17 @@ def condition_changes(node: Node, unhealthy: Mapping[str, str], now: str) -> Jso
     if not old or old.status != status:
         new["lastTransitionTime"] = now
     return {"conditions": [new]}
+
+
+def condition_of_a_stop(node: Node, now: str) -> Json:
+    """A message that names devices stays: the next agent learns from it what it has announced."""
+    old = next((c for c in node.status.conditions if c.type == CONDITION), None)
+    if old is None or old.status == "Unknown":
+        return {}
+    new = {"type": CONDITION, "status": "Unknown", "reason": "AgentStopped"}
+    if not already_reported(node):
+        new["message"] = "device-agent was stopped"
+    return {"conditions": [new | {"lastHeartbeatTime": now, "lastTransitionTime": now}]}
 
 
 def allocatable_changes(node: Node, healthy: Mapping[str, int]) -> Json:

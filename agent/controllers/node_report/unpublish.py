@@ -8,13 +8,14 @@ from agent.cluster.client import Client, Patch
 from agent.cluster.errors import NotFoundError
 from agent.cluster.kinds import NODES, PODS, Json, field_equals
 from agent.cluster.records import Node, Pod
-from agent.controllers.node_report.plan import CONDITION, label_changes, own_labels
+from agent.cluster.summary import ANNOTATION, CONDITION
+from agent.controllers.node_report.plan import label_changes, own_labels
 from agent.controllers.node_report.selectors import dependants
 from agent.controllers.node_report.settings import NodeReportSettings
 
 
 async def unpublish(client: Client, node_name: str, *, force: bool = False) -> list[str]:
-    """Remove our labels and our condition, and say what there was. Raises `ApiError`.
+    """Remove our labels, summary and condition, and say what there was. Raises `ApiError`.
 
     Without `force`, a label that a pod on the Node depends on stays.
     """
@@ -29,6 +30,9 @@ async def unpublish(client: Client, node_name: str, *, force: bool = False) -> l
         ).keys()
     removed = [f"label {key}" for key in sorted(labels)]
     patch: Json = {"metadata": {"uid": node.metadata.uid, **label_changes(node, {}, labels)}}
+    if ANNOTATION in node.metadata.annotations:
+        removed.append(f"annotation {ANNOTATION}")
+        patch["metadata"].setdefault("annotations", {})[ANNOTATION] = None
     if any(condition.type == CONDITION for condition in node.status.conditions):
         removed.append(f"condition {CONDITION}")
         patch["status"] = {"conditions": [{"type": CONDITION, "$patch": "delete"}]}

@@ -11,7 +11,13 @@ from agent.plugins.vgpu.edits import CDI_KIND
 from agent.plugins.vgpu.hardware import Gpu
 from agent.plugins.vgpu.host import Host
 from agent.plugins.vgpu.labels import node_labels, product_of
-from agent.plugins.vgpu.partitioning import INTENDED, MIG_OFF, Partition, idle_overrides
+from agent.plugins.vgpu.partitioning import (
+    INTENDED,
+    MIG_OFF,
+    Partition,
+    idle_overrides,
+    product_label,
+)
 from agent.plugins.vgpu.room import Held, Room, held_by_gpu, room_on
 from agent.plugins.vgpu.settings import VgpuSettings
 from agent.plugins.vgpu.shares import library_of, record_of
@@ -201,8 +207,16 @@ def device_of(
         numa_nodes=() if gpu.numa_node is None else (gpu.numa_node,),
         description=_description(gpu),
         aliases=(gpu.pci_address,) if gpu.pci_address and not gpu.instance else (),
+        nicknames=_nicknames(gpu),
         parent=gpu.instance.parent if gpu.instance else "",
     )
+
+
+def _nicknames(gpu: Gpu) -> tuple[str, ...]:
+    """What `nvidia-smi` and an override call it. A cordon of a GPU covers its instances."""
+    if gpu.instance:
+        return (gpu.instance.profile,)
+    return str(gpu.index), *filter(None, (gpu.model, gpu.model and product_label(gpu.model)))
 
 
 def _description(gpu: Gpu) -> str:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from agent.plugins.vgpu.hardware import MIB, Defect, Driver, Gpu, Instance, Reading
 from agent.plugins.vgpu.mig import PROFILE_SUFFIXES, profile_name
-from agent.plugins.vgpu.settings import PciAddress
+from agent.settings.types import PciAddress
 
 T = TypeVar("T")
 

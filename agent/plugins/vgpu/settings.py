@@ -1,31 +1,19 @@
 """The `plugins.vgpu` section."""
 
-import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
 from agent.devices.plugin import PluginSection
 from agent.plugins.vgpu.library import library_problem, library_warning
-from agent.settings.types import Duration, ResourceName, Section, SettingError
+from agent.settings.types import Duration, PciAddress, ResourceName, Section, SettingError
 
 MAX_SPLIT = 65536  # about as many IDs as fit into the one message that kubelet accepts
 MAX_SCALING = MAX_SPLIT  # at which the thinnest slice is promised its whole GPU
 MIG_RESOURCE_PREFIX = "nvidia.com/mig-"
 IGNORED_XIDS = (13, 31, 43, 45, 63, 68, 94, 109)
-
-
-class PciAddress(str):
-    """A PCI address as sysfs writes it. NVML's longer, upper-case form is read too."""
-
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        match = re.fullmatch(r"(?:([0-9a-f]{1,8}):)?([0-9a-f]{2}:[0-9a-f]{2}\.[0-7])", text.lower())
-        if not match:
-            raise ValueError(f'{text!r} is not a PCI address; write one like "0000:1a:00.0"')
-        return cls(f"{int(match[1] or '0', 16):04x}:{match[2]}")
 
 
 class Override(Section, frozen=True):

@@ -30,6 +30,20 @@ async def test_a_cordon_outlasts_the_agent_under_a_name_that_outlasts_a_reboot(t
     assert cordons.value.names == set()
 
 
+async def test_a_reason_lasts_until_another_is_given_or_the_cordon_ends(tmp_path):
+    book, _ = await open_book(tmp_path)
+    await book.cordon("a", "first")
+    await book.cordon("a", "second")
+    assert await book.cordon("a") == "a already cordoned"
+    with pytest.raises(AgentError, match="over 200 characters"):
+        await book.cordon("a", "x" * 201)
+
+    book, cordons = await open_book(tmp_path)
+    assert cordons.value.reasons == {"a": "second"}
+    await book.uncordon("a")
+    assert cordons.value.reasons == {}
+
+
 async def test_the_first_format_still_opens(tmp_path):
     stored = '{"version": 1, "data": {"names": ["gone"], "uncordons": {"a": 2}}}'
     (tmp_path / "cordons.json").write_text(stored)

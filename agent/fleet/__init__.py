@@ -1,0 +1,1 @@
+"""What `device-agent fleet` does: read what every agent has put on its Node."""
