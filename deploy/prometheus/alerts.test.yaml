@@ -51,6 +51,24 @@ tests:
               runbook: docs/monitoring.md#deviceagentnotregistered
 
   - interval: 1m
+    external_labels: {runbook_base: "https://example.com/agent/"}
+    input_series:
+      - series: device_agent_devices{instance="bad",resource="nvidia.com/gpu",health="healthy"}
+        values: 8x25 0x15
+      - series: device_agent_devices{instance="passing-xid",resource="nvidia.com/gpu",health="healthy"}
+        values: 8x28 0x1 8x9
+      - series: device_agent_devices{instance="well",resource="nvidia.com/gpu",health="unhealthy"}
+        values: 0x40
+    alert_rule_test:
+      - alertname: DeviceAgentResourceEmpty
+        eval_time: 30m
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: bad, resource: nvidia.com/gpu, health: healthy}
+            exp_annotations:
+              summary: bad offers no nvidia.com/gpu.
+              runbook: https://example.com/agent/docs/monitoring.md#deviceagentresourceempty
+
+  - interval: 1m
     input_series:
       - series: device_agent_physical_device_state{instance="bad",device="GPU-a",state="unhealthy"}
         values: 1x40

@@ -8,14 +8,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The agent on {{ $labels.instance }} does not answer."
-          runbook: docs/monitoring.md#deviceagentdown
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentdown"
 
       - alert: DeviceAgentRestarting
         expr: changes(process_start_time_seconds{job="device-agent"}[30m]) > 3
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.instance }} keeps restarting."
-          runbook: docs/monitoring.md#deviceagentrestarting
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentrestarting"
 
       - alert: DeviceAgentNotRegistered
         expr: device_agent_registered == 0
@@ -23,7 +23,15 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Kubelet on {{ $labels.instance }} does not have {{ $labels.resource }}."
-          runbook: docs/monitoring.md#deviceagentnotregistered
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentnotregistered"
+
+      - alert: DeviceAgentResourceEmpty
+        expr: device_agent_devices{health="healthy"} == 0
+        for: 3m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} offers no {{ $labels.resource }}."
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentresourceempty"
 
       - alert: DeviceAgentDeviceUnhealthy
         expr: device_agent_physical_device_state{state="unhealthy"} == 1
@@ -31,7 +39,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} is unhealthy."
-          runbook: docs/monitoring.md#deviceagentdeviceunhealthy
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentdeviceunhealthy"
 
       - alert: DeviceAgentDeviceDrainingForLong
         expr: device_agent_physical_device_state{state="draining"} == 1
@@ -39,7 +47,7 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.device }} on {{ $labels.instance }} has taken no new pod for a day."
-          runbook: docs/monitoring.md#deviceagentdevicedrainingforlong
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentdevicedrainingforlong"
 
       - alert: DeviceAgentGpuMissing
         expr: |
@@ -50,7 +58,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} shows fewer GPUs than an hour ago."
-          runbook: docs/monitoring.md#deviceagentgpumissing
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentgpumissing"
 
       - alert: DeviceAgentCallsFailing
         expr: |
@@ -59,14 +67,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.plugin }} on {{ $labels.instance }} has failed a call of {{ $labels.method }}."
-          runbook: docs/monitoring.md#deviceagentcallsfailing
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentcallsfailing"
 
       - alert: DeviceAgentComponentFailing
         expr: increase(device_agent_component_restarts_total[15m]) > 2
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.component }} on {{ $labels.instance }} keeps failing."
-          runbook: docs/monitoring.md#deviceagentcomponentfailing
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentcomponentfailing"
 
       - alert: DeviceAgentConfigurationRefused
         expr: device_agent_config_last_reload_successful == 0
@@ -74,14 +82,14 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.instance }} has refused its configuration file."
-          runbook: docs/monitoring.md#deviceagentconfigurationrefused
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentconfigurationrefused"
 
       - alert: DeviceAgentCheckpointUnreadable
         expr: increase(device_agent_checkpoint_errors_total[30m]) > 0
         labels: {severity: warning}
         annotations:
           summary: "Kubelet's checkpoint on {{ $labels.instance }} could not be read."
-          runbook: docs/monitoring.md#deviceagentcheckpointunreadable
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentcheckpointunreadable"
 
       - alert: DeviceAgentLvmScansFailing
         expr: increase(device_agent_lvm_scan_failures_total[5m]) > 0
@@ -89,7 +97,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "lvm keeps failing on {{ $labels.instance }}."
-          runbook: docs/monitoring.md#deviceagentlvmscansfailing
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentlvmscansfailing"
 
       - alert: DeviceAgentVolumeGroupFull
         expr: |
@@ -99,7 +107,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.volume_group }} on {{ $labels.instance }} has less than 5% free."
-          runbook: docs/monitoring.md#deviceagentvolumegroupfull
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentvolumegroupfull"
 
       - alert: DeviceAgentThinPoolNearlyFull
         expr: device_agent_lvm_thin_pool_used_ratio >= 0.9
@@ -107,7 +115,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "The thin pool in {{ $labels.volume_group }} on {{ $labels.instance }} is running out of {{ $labels.part }} space."
-          runbook: docs/monitoring.md#deviceagentthinpoolnearlyfull
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentthinpoolnearlyfull"
 
       - alert: DeviceAgentVolumeNearlyFull
         expr: |
@@ -117,7 +125,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.volume }} of {{ $labels.namespace }}/{{ $labels.pod }} has less than 5% free."
-          runbook: docs/monitoring.md#deviceagentvolumenearlyfull
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentvolumenearlyfull"
 
       - alert: DeviceAgentVolumeDriverNotRegistered
         expr: device_agent_csi_registered == 0
@@ -125,7 +133,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "Kubelet on {{ $labels.instance }} does not have the volume driver."
-          runbook: docs/monitoring.md#deviceagentvolumedrivernotregistered
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentvolumedrivernotregistered"
 
       - alert: DeviceAgentVolumeCallsFailing
         expr: increase(device_agent_csi_calls_total{result="failed"}[5m]) > 0
@@ -133,7 +141,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.method }} keeps failing on {{ $labels.instance }}."
-          runbook: docs/monitoring.md#deviceagentvolumecallsfailing
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentvolumecallsfailing"
 
       - alert: DeviceAgentVolumeRemovalBlocked
         expr: device_agent_volume_removals_blocked > 0
@@ -141,7 +149,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A volume on {{ $labels.instance }} cannot be wiped or removed."
-          runbook: docs/monitoring.md#deviceagentvolumeremovalblocked
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentvolumeremovalblocked"
 
       - alert: DeviceAgentApiOutOfSync
         expr: count by (instance) (device_agent_informer_staleness_seconds > 300)
@@ -149,7 +157,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.instance }} hears nothing from the API server."
-          runbook: docs/monitoring.md#deviceagentapioutofsync
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentapioutofsync"
 
       - alert: DeviceAgentNoLeader
         expr: max by (lease) (device_agent_leader) == 0
@@ -157,7 +165,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No agent holds the Lease {{ $labels.lease }}."
-          runbook: docs/monitoring.md#deviceagentnoleader
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentnoleader"
 
       - alert: DeviceAgentCertificateExpiring
         expr: |
@@ -166,7 +174,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The webhook certificate on {{ $labels.instance }} expires within 14 days."
-          runbook: docs/monitoring.md#deviceagentcertificateexpiring
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentcertificateexpiring"
 
       - alert: DeviceAgentOperatorObjectBlocked
         expr: device_agent_operator_objects_with_warnings > 0
@@ -174,7 +182,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "A {{ $labels.kind }} is invalid, blocked or overlaps another."
-          runbook: docs/monitoring.md#deviceagentoperatorobjectblocked
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentoperatorobjectblocked"
 
       - alert: DeviceAgentNodeResourcesDegraded
         expr: device_agent_node_resource_degraded_nodes > 0
@@ -182,7 +190,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "The agent on {{ $labels.instance }} has no fresh usage for some nodes."
-          runbook: docs/monitoring.md#deviceagentnoderesourcesdegraded
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentnoderesourcesdegraded"
 
       - alert: DeviceAgentPodsUncapped
         expr: device_agent_node_resource_limited_pods{state="uncapped"} > 0
@@ -190,7 +198,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Batch or mid pods on {{ $labels.instance }} are not held to their limits."
-          runbook: docs/monitoring.md#deviceagentpodsuncapped
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentpodsuncapped"
 
       - alert: DeviceAgentEvictionBlocked
         expr: device_agent_qos_eviction_blocked > 0
@@ -198,7 +206,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Batch pods on {{ $labels.instance }} cannot be evicted: {{ $labels.reason }}."
-          runbook: docs/monitoring.md#deviceagentevictionblocked
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentevictionblocked"
 
       - alert: DeviceAgentBatchAtMinimum
         expr: avg_over_time(device_agent_qos_batch_cpu_at_minimum[10m]) > 0.9
@@ -206,7 +214,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Batch pods on {{ $labels.instance }} get only their minimum of CPU."
-          runbook: docs/monitoring.md#deviceagentbatchatminimum
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentbatchatminimum"
 
       - alert: DeviceAgentFloorHolds
         expr: device_agent_node_resource_term{term="floor"} > 0
@@ -214,4 +222,4 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Pods on {{ $labels.node }} request more {{ $labels.resource }} than is idle."
-          runbook: docs/monitoring.md#deviceagentfloorholds
+          runbook: "{{ $externalLabels.runbook_base }}docs/monitoring.md#deviceagentfloorholds"

@@ -4,6 +4,7 @@ import ast
 import importlib
 import re
 import shlex
+from pathlib import Path
 
 import pytest
 import yaml
@@ -51,10 +52,16 @@ def test_the_metrics_page_lists_each_metric_with_its_type_and_labels(metrics):
 
 
 def test_no_page_rule_or_panel_names_a_metric_that_does_not_exist(metrics):
-    files = [*manual.PAGES, *(ROOT / "deploy").glob("*/*")]
-    named = {name for file in files for name in re.findall(r"device_agent_(\w+)", file.read_text())}
+    files = [*manual.PAGES, *filter(Path.is_file, (ROOT / "deploy").glob("*/*"))]
+    named = {name for file in files for name in prefixed_names(file)}
     whole = {re.sub(r"_(bucket|sum|count)$", "", name) for name in named if name[-1] != "_"}
-    assert whole - metrics.keys() == set()
+    role = ROOT / "deploy/ansible"
+    variables = prefixed_names(role / "roles/device_agent/defaults/main.yaml")
+    assert whole - metrics.keys() - variables - prefixed_names(role / "site.yaml") == set()
+
+
+def prefixed_names(file):
+    return set(re.findall(r"device_agent_(\w+)", file.read_text()))
 
 
 def test_each_alert_has_a_runbook_entry_and_a_test():
@@ -65,7 +72,8 @@ def test_each_alert_has_a_runbook_entry_and_a_test():
     assert re.findall(r"^### (.+)", runbook, re.MULTILINE) == names
     assert re.findall(r"alertname: (\w+)", (directory / "alerts.test.yaml").read_text()) == names
     for rule in group["rules"]:
-        assert rule["annotations"]["runbook"] == f"docs/monitoring.md#{rule['alert'].lower()}"
+        page = "{{ $externalLabels.runbook_base }}docs/monitoring.md"
+        assert rule["annotations"]["runbook"] == f"{page}#{rule['alert'].lower()}"
 
 
 @each_page
