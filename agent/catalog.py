@@ -183,11 +183,18 @@ CONTROLLERS = (
         ),
     ),
     ControllerEntry(
+        name="volume_sweeper",
+        of_plugin="lvm",
+        runs_if=attrgetter("makes_volumes"),
+        build=Lazy("agent.controllers.volumes.sweeper:Sweeper"),
+        uses=("volume_store", "cluster", "bus"),
+    ),
+    ControllerEntry(
         name="volume_usage",
         of_plugin="lvm",
         runs_if=attrgetter("makes_volumes"),
-        build=Lazy("agent.controllers.volumes.residents:Residents"),
-        uses=("volume_store", "cluster", "bus", "metrics"),
+        build=Lazy("agent.controllers.volumes.usage:VolumeUsage"),
+        uses=("volume_store", "volume_sweeper.pod_names", "metrics"),
     ),
     ControllerEntry(
         name="volumes",

@@ -106,6 +106,7 @@ class Provisioner(Protocol):
     free: Topic[Mapping[str, int] | None]
     """The bytes that claims may have, by pool. None while that is not known."""
     volumes: Topic[tuple[VolumeState, ...]]
+    """Those in this node's pools."""
 
     async def make(self, wanted: Sequence[NewVolume]) -> list[Granted]:
         """Grant all, or raise. After `RefusedError`, `discard` clears what was begun."""

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from agent.controllers.volumes import classes
 from agent.controllers.volumes.book import OrderBook
 from agent.controllers.volumes.inputs import Inputs
@@ -29,8 +31,11 @@ class Provisioning:
 
     async def reconcile(self) -> None:
         for key, order, answer in self._book.answered(DISCARD):
-            if answer.state == DONE or any(map(self._has_volume, order.volumes)):
+            unwanted = tuple(each for each in order.volumes if not self._has_volume(each))
+            if answer.state == DONE or unwanted != order.volumes:
                 self._book.withdraw(key)
+                if answer.state != DONE and unwanted:
+                    self._book.place(replace(order, volumes=unwanted))
         for key, order, answer in self._book.answered(MAKE):
             await self._follow(key, order, answer)
         for claim in self._inputs.claims_on[self._node]:

@@ -34,7 +34,9 @@ class Upkeep:
         if volume.node != self._book.node_name:
             return None
         name, claim = volume.metadata.name, self._inputs.claim_of(volume)
-        if claim and claim.spec.volume_name == name and claim.size > volume.size:
+        if claim and claim.spec.volume_name not in ("", name):
+            claim = None  # it was bound to another volume while this one was being made
+        if claim and claim.spec.volume_name and claim.size > volume.size:
             return Order(GROW, name=name, handle=volume.handle, size=claim.size)
         if claim or not volume.claim.uid or volume.phase != "Released" or not volume.deletes:
             return None

@@ -30,10 +30,10 @@ class LvmChecks(PluginChecks[LvmSettings]):
         return bool(number_of(device_id))
 
     def _unserved_volumes(self, scan: Scan) -> list[Finding]:
-        ours = [handle for handle, _ in rules.ours(scan)]
+        ours = [handle for handle, _ in rules.ours(rules.within(scan, self.settings.pools))]
         if self.settings.makes_volumes or not ours:
             return []
-        text = f"no pool has `volumes` on, so pods cannot mount or release {ours[0]} and its kin"
+        text = f"no pool has `volumes` on, so pods cannot mount or release volumes like {ours[0]}"
         return [self.check.warning(text, "set `volumes: true` in plugins.lvm.pools")]
 
     def _judge(self, partition: Partition) -> Finding:

@@ -31,6 +31,7 @@ class Remover:
         self._account, self._operations = account, operations
         self._scanner = account.scanner
         self._wipes = asyncio.Semaphore(MAX_WIPES)
+        self._doomed_here: set[Handle] = set()
         self._unfinished: dict[Handle, Notice] = {}
 
     def obstacles(self) -> list[str]:
@@ -43,10 +44,13 @@ class Remover:
         changed = subscribe(self._scanner.knowledge)
         async with asyncio.TaskGroup() as tasks:
             while await changed.wait():
-                for handle, volume in rules.ours(self._scanner.knowledge.value.scan or Scan()):
-                    if DOOMED in volume.tags and handle not in self._unfinished:
-                        self._unfinished[handle] = Notice("cannot remove", volume=str(handle))
-                        tasks.create_task(self._finish(handle))
+                scan = self._scanner.knowledge.value.scan or Scan()
+                pooled = rules.ours(rules.within(scan, self._account.pools))
+                doomed = {handle for handle, volume in pooled if DOOMED in volume.tags}
+                for handle in (doomed | self._doomed_here) - self._unfinished.keys():
+                    self._unfinished[handle] = Notice("cannot remove", volume=str(handle))
+                    tasks.create_task(self._finish(handle))
+                self._doomed_here.clear()
 
     async def remove(self, handle: Handle) -> None:
         async def work() -> None:
@@ -61,11 +65,12 @@ class Remover:
         if volume and DOOMED not in volume.tags:
             await self._close(handle, volume)
             await self._operations.step(commands.add_tag, handle, DOOMED)
+            self._doomed_here.add(handle)  # its group may be a pool no longer
             self._scanner.prompt()
 
     async def discard(self, unwanted: NewVolume) -> None:
         """The caller has the volume's turn, and that of the grants."""
-        scan = await self._scanner.fresh()
+        scan = rules.within(await self._scanner.fresh(), self._account.pools)
         if handle := rules.locate(scan, unwanted.name):
             if (volume := rules.find(scan, handle)) and BLANK in volume.tags:
                 await self._close(handle, volume)
@@ -87,14 +92,14 @@ class Remover:
             del self._unfinished[handle]
 
     async def _close(self, handle: Handle, volume: Volume) -> None:
-        if volume.has_snapshots:
-            raise VolumeError(f"{handle} has snapshots, which would go with it; remove them first")
+        rules.check_no_snapshots(handle, volume)
         await self._operations.step(commands.deactivate, handle)
 
     async def _destroy(self, handle: Handle) -> None:
         volume = rules.find(await self._scanner.fresh(), handle)
         if volume is None or DOOMED not in volume.tags:
             return
+        rules.check_no_snapshots(handle, volume)
         pool = self._account.pool_of(handle.group)
         # A thin pool zeroes each block that it hands out, and a wipe would only fill it.
         if (not pool or pool.wipe) and not volume.thin_pool and BLANK not in volume.tags:

@@ -8,6 +8,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from agent.devices.volumes import (
     SMALLEST_VOLUME,
     NoSuchVolumeError,
@@ -105,9 +107,23 @@ def find_live(scan: Scan, handle: Handle) -> Volume:
     return volume
 
 
+def check_no_snapshots(handle: Handle, volume: Volume) -> None:
+    if volume.has_snapshots:
+        raise VolumeError(f"{handle} has snapshots, which would go with it; remove them first")
+
+
 def ours(scan: Scan) -> Iterator[tuple[Handle, Volume]]:
     for group in scan.groups:
         yield from ((Handle(group.name, v.name), v) for v in group.all_volumes if _is_ours(v))
+
+
+def within(scan: Scan, pools: Iterable[Pool]) -> Scan:
+    """Leave out the groups that are no pool here, as another node may serve them on a shared disk.
+
+    Its volumes have our tags too, and nothing on this node shows that they are in use.
+    """
+    names = {pool.volume_group for pool in pools}
+    return replace(scan, groups=tuple(group for group in scan.groups if group.name in names))
 
 
 def locate(scan: Scan, name: str) -> Handle | None:

@@ -13,13 +13,13 @@ from agent.devices.topics import Bus
 from agent.devices.volumes import Granted, NewVolume, VolumeState
 from agent.manager.report import Report
 from agent.plugins.lvm.plugin import LvmPlugin
-from agent.plugins.lvm.volumes import commands
+from agent.plugins.lvm.volumes import commands, rules
 from agent.plugins.lvm.volumes.grants import Create, Grants
 from agent.plugins.lvm.volumes.operations import Operations
 from agent.plugins.lvm.volumes.publishing import LvmPublisher
 from agent.plugins.lvm.volumes.removal import Remover
 from agent.plugins.lvm.volumes.rules import Handle
-from agent.plugins.lvm.volumes.survey import survey
+from agent.plugins.lvm.volumes.survey import Survey, survey
 from agent.quantity import approximate_bytes
 from agent.telemetry.metrics import Metrics, gauge_family
 
@@ -29,15 +29,21 @@ SURVEY_REST_SECONDS = 0.5  # so that a burst of changes costs one survey
 
 class VolumeStore:
     def __init__(
-        self, plugin: LvmPlugin, bus: Bus, metrics: Metrics, create: Create = commands.create
+        self,
+        plugin: LvmPlugin,
+        bus: Bus,
+        metrics: Metrics,
+        create: Create = commands.create,
+        survey: Survey = survey,
     ) -> None:
+        """The demo has simulated disks, and gives its own `create` and `survey`."""
         account = plugin.account
         self.free: Topic[Mapping[str, int] | None] = Topic(None)
         self.volumes: Topic[tuple[VolumeState, ...]] = Topic(())
         self._account, self._bus, self._metrics = account, bus, metrics
         self._knowledge = account.scanner.knowledge
         self._survey_due = subscribe(self._knowledge)
-        self._surveyor = SerialExecutor("survey")
+        self._survey, self._surveyor = survey, SerialExecutor("survey")
         self._operations = operations = Operations()
         self._grants = Grants(account, operations, create)
         self._remover = Remover(account, operations)
@@ -101,7 +107,7 @@ class VolumeStore:
         while True:
             if scan := self._knowledge.value.scan:
                 with contextlib.suppress(TimeoutError):  # a disk hangs; the last figures stay
-                    look = partial(survey, scan, names)
+                    look = partial(self._survey, rules.within(scan, self._account.pools), names)
                     self.volumes.publish(await self._surveyor.call(look, deadline=SURVEY_SECONDS))
             await self._survey_due.wait(SURVEY_SECONDS)
             await asyncio.sleep(SURVEY_REST_SECONDS)

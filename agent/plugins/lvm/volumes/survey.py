@@ -2,13 +2,15 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from agent.devices.volumes import VolumeState
 from agent.host.mounts import read_mounts
 from agent.plugins.lvm.groups import Scan, Volume
 from agent.plugins.lvm.volumes import commands, filesystems, rules
+
+Survey = Callable[[Scan, Mapping[str, str]], tuple[VolumeState, ...]]
 
 
 def survey(scan: Scan, pool_names: Mapping[str, str]) -> tuple[VolumeState, ...]:
@@ -22,7 +24,7 @@ def survey(scan: Scan, pool_names: Mapping[str, str]) -> tuple[VolumeState, ...]
             usage = filesystems.usage(mounted[0]) if mounted and mounted[0].is_dir() else None
         states[handle] = VolumeState(
             handle=str(handle),
-            pool=pool_names.get(handle.group, handle.group),
+            pool=pool_names[handle.group],
             size=volume.size,
             state=_state(volume, bool(mounted)),
             claim=rules.claim_of(volume),

@@ -1,41 +1,27 @@
-"""Matches the node's volumes with its pods: for `status` and metrics, and to end scratch volumes.
-
-Kubelet can forget a volume, as in a power cut, and then never unpublishes it.
-"""
+"""Shows each of the node's volumes with its claim, pods, size and fullness."""
 
 import asyncio
-import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.metrics_core import Metric
 
-from agent.aio.topic import subscribe
-from agent.cluster.records import Pod
-from agent.cluster.runtime.informer import Informer
-from agent.cluster.runtime.session import Cluster
-from agent.devices.topics import Bus
-from agent.devices.volumes import Provisioner, VolumeError, VolumeState
+from agent.devices.volumes import Provisioner, VolumeState
 from agent.manager.report import Report
-from agent.notice import Notice
 from agent.quantity import approximate_bytes
 from agent.telemetry.metrics import Metrics, gauge_family
 
-SWEEP_SECONDS = 5.0  # between looks, while there are scratch volumes
 LABELS = ["volume", "pool", "namespace", "claim", "pod"]
 
 
-class Residents:
+class VolumeUsage:
     def __init__(
-        self, provisioner: Provisioner, cluster: Cluster, bus: Bus, metrics: Metrics
+        self, provisioner: Provisioner, pod_names: Callable[[], Mapping[str, str]], metrics: Metrics
     ) -> None:
-        self._provisioner, self._cluster = provisioner, cluster
-        self._bus, self._metrics = bus, metrics
-        self._pods: Informer[Pod] | None = None
+        self._provisioner, self._pod_names, self._metrics = provisioner, pod_names, metrics
 
     async def run(self) -> None:
         with self._metrics.collecting(self._collect):
-            async with self._cluster.own_pods() as self._pods, asyncio.TaskGroup() as tasks:
-                await self._keep_sweeping(self._pods, tasks)
+            await asyncio.Event().wait()
 
     def report(self) -> Report:
         described = list(self._described())
@@ -45,41 +31,9 @@ class Residents:
             details={"volumes": [_details(*each) for each in described]},
         )
 
-    async def _keep_sweeping(self, pods: Informer[Pod], tasks: asyncio.TaskGroup) -> None:
-        changed = subscribe(self._provisioner.volumes)
-        missed_at: dict[str, float] = {}
-        removals: dict[str, asyncio.Task[None]] = {}
-        scratch: list[VolumeState] = []
-        while True:
-            await changed.wait(SWEEP_SECONDS if scratch else None)
-            scratch = [each for each in self._provisioner.volumes.value if each.scratch_of]
-            # Kubelet's own record covers a static pod, which the API server may not know.
-            live = {each.pod_uid for each in self._bus.allocations.value}
-            live |= {pod.kubelet_uid for pod in pods.records.values() if not pod.ended}
-            missed_at = {
-                each.handle: missed_at.get(each.handle, time.monotonic())
-                for each in scratch
-                if each.scratch_of not in live and each.state in ("new", "idle")
-            }
-            removals = {handle: task for handle, task in removals.items() if not task.done()}
-            for handle, at in missed_at.items():
-                # Only a list that began after we missed the pod proves that it is gone.
-                if pods.listed_at is None or pods.listed_at <= at:
-                    pods.request_list(at)
-                elif pods.synced and handle not in removals:
-                    removals[handle] = tasks.create_task(self._remove(handle))
-
-    async def _remove(self, handle: str) -> None:
-        try:
-            await self._provisioner.remove(handle)
-        except VolumeError as error:
-            Notice("cannot remove a scratch volume", volume=handle).set(str(error))
-            await asyncio.sleep(60)  # as long as this task lasts, no other attempt is made
-
     def _described(self) -> Iterator[tuple[VolumeState, list[str]]]:
         """Yield each volume with its pods, as `namespace/name`."""
-        known = self._pods.records.values() if self._pods else ()
-        names = {pod.kubelet_uid: pod.metadata.key for pod in known}
+        names = self._pod_names()
         for volume in self._provisioner.volumes.value:
             # Kubelet's paths have the pod's UID in them.
             uids = {volume.scratch_of, *(part for each in volume.targets for part in each.parts)}
