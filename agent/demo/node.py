@@ -17,6 +17,9 @@ from agent.settings.types import Paths
 
 
 class SimulatedNode:
+    app: App
+    """The agent that was started last."""
+
     def __init__(self, root: Path, *, listen: str, runtime_dir: Path | None = None) -> None:
         self.config_file = root / "config.yaml"
         self.kubelet = SimulatedKubelet(root / "plugins", root / "pods.sock")
@@ -51,11 +54,18 @@ class SimulatedNode:
         }
         self.config_file.write_text(yaml.safe_dump(config))
 
+    def add_settings(self, name: str, settings: Mapping[str, object]) -> None:
+        """Lay settings over the file, for the agent's next start."""
+        drop_in = self._root / "config.d" / f"{name}.yaml"
+        drop_in.parent.mkdir(exist_ok=True)
+        drop_in.write_text(yaml.safe_dump(dict(settings)))
+
     @contextlib.asynccontextmanager
     async def agent(self) -> AsyncIterator[App]:
         """Run the agent from the moment it has looked at the hardware, as systemd would."""
         adapters = {name: each.adapter for name, each in self.simulators.items() if each.adapter}
         app = App(lambda: load_config(self.config_file), adapters=adapters, offline=True)
+        self.app = app
         running = asyncio.create_task(app.run())
         ready = asyncio.create_task(app.ready.wait())
         try:

@@ -6,10 +6,13 @@ import time
 from collections.abc import Callable
 from typing import cast
 
+from agent.controllers.volumes.usage import VolumeUsage
 from agent.demo.kubelet import ADMISSION_WINDOW, Pod
 from agent.demo.node import SimulatedNode
+from agent.devices.volumes import NewVolume, RefusedError
 from agent.errors import AgentError
 from agent.plugins.lvm.simulator import SimulatedLvm
+from agent.plugins.lvm.volumes.store import VolumeStore
 from agent.plugins.vgpu.simulator import SimulatedNvml
 
 GIB = 2**30
@@ -26,11 +29,14 @@ class Story:
         self._lvm = cast(SimulatedLvm, node.simulators["lvm"].adapter)
         self._say = say
         self._chapters = 0
+        pools = [{"volumeGroup": "ssd", "volumes": True}]
+        node.add_settings("volumes", {"plugins": {"lvm": {"pools": pools}}})
 
     async def until_reboot(self) -> None:
         await self._devices_appear()
         await self._pods_get_them()
         await self._disk_fills()
+        await self._claims_arrive(await self._serve_volumes())
         await self._gpu_fails_and_recovers()
         await self._chapter("kubelet restarts, and forgets every plugin")
         await self._kubelet.stop()
@@ -40,10 +46,16 @@ class Story:
 
     async def after_reboot(self) -> None:
         await self._start_kubelet()
+        store = await self._serve_volumes()
         await self._chapter("Nobody lost anything")
         for pod in self._kubelet.pods.values():
             held = ", ".join(f"{len(ids)} {_short(resource)}" for resource, ids in pod.ids.items())
             self._line(f"pod {pod.name} still holds {held}")
+        async for volumes in store.volumes:
+            for volume in volumes:
+                self._line(f"claim {volume.claim} still has {volume.handle}")
+            if volumes:
+                return
 
     async def _devices_appear(self) -> None:
         await self._chapter(
@@ -63,6 +75,30 @@ class Story:
     async def _disk_fills(self) -> None:
         await self._chapter("An administrator makes a 20 GiB volume")
         await self._change(DISK, lambda: self._lvm.create_volume("backup", 20 * GIB))
+
+    async def _claims_arrive(self, store: VolumeStore) -> None:
+        await self._chapter("A database claims 10 GiB, and an archive 40 GiB")
+        before = self._kubelet.allocatable(DISK)
+        for number, (name, size) in enumerate((("database", 10), ("archive", 40)), 1):
+            try:
+                (made,) = await store.make(
+                    [NewVolume(f"pvc-{number}", "ssd", size * GIB, f"default/{name}")]
+                )
+                self._line(f"claim {name} gets the volume {made.handle} of {made.size // GIB} GiB")
+            except RefusedError as refusal:
+                self._line(f"claim {name} is refused: {refusal}")
+        await self._kubelet.until(lambda: self._kubelet.allocatable(DISK) != before)
+        self._show(DISK)
+
+    async def _serve_volumes(self) -> VolumeStore:
+        """With no API server the agent starts no controller, so we stand in for the leader."""
+        app = self._node.app
+        keep, plugin, disks = app.components.keep, app.components.built["lvm"].plugin, self._lvm
+        store = await keep(
+            "volume_store", VolumeStore, plugin, app.bus, app.metrics, disks.create, disks.survey
+        )
+        await keep("volume_usage", VolumeUsage, store, dict[str, str], app.metrics)
+        return store
 
     async def _gpu_fails_and_recovers(self) -> None:
         (uuid,) = gpus_of(self._kubelet.pods["encoder"])

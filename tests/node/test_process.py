@@ -123,6 +123,8 @@ def run_demo(command, directory):
     demo = subprocess.run([command, "demo"], cwd=directory, capture_output=True, text=True)
     assert (demo.returncode, demo.stderr) == (0, "")
     assert "kubelet sees nvidia.com/gpu: 4 of 8 healthy" in demo.stdout
+    assert "archive is refused: pool 'ssd' has 30Gi free for claims" in demo.stdout
+    assert "claim default/database still has ssd/pvc-1" in demo.stdout
     assert demo.stdout.count("2 of 2 pods admitted again") == 2
 
 
