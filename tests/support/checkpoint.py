@@ -6,13 +6,13 @@ from pathlib import Path
 from agent.kubelet.checkpoint import FILE_NAME
 
 
-def write_checkpoint(directory, holders):
-    """``holders`` has the GPU IDs of each pod's one container, by the pod's UID."""
+def write_checkpoint(directory, holders, resource="nvidia.com/gpu"):
+    """``holders`` has the IDs of each pod's one container, by the pod's UID."""
     entries = [
         {
             "PodUID": uid,
             "ContainerName": "main",
-            "ResourceName": "nvidia.com/gpu",
+            "ResourceName": resource,
             "DeviceIDs": {"-1": ids},
         }
         for uid, ids in holders.items()

@@ -20,17 +20,25 @@ SELECTED_NODE = "volume.kubernetes.io/selected-node"
 STAND_IN = (sys.executable, "-I", "-S", loop_lvm.__file__)
 PROGRAMS = ("mkfs.ext4", "mkfs.xfs", "xfs_growfs", "mount", "umount")
 
-# Counts the programs that change something. The one whose number is in `cut` is the last: whoever
-# started it is killed as soon as it has ended.
+# Counts the steps that change something, and kills the agent after the one whose number is in `cut`.
+# A step is a program, or what the agent does by itself just before one.
 WRAPPER = """#!/bin/sh
 case "$1" in fullreport|lvs|vgs|lvmconfig) exec {program} "$@";; esac
-echo "{name} $1" >>{directory}/steps
+done_with() {{
+    echo "$1" >>{directory}/steps
+    [ $(wc -l <{directory}/steps) != $(cat {directory}/cut) ] || {{ kill -9 $PPID; exit 1; }}
+}}
+case "{name} $*" in
+    mkfs*) done_with "clear signatures";;
+    *--deltag*) done_with "open to all";;
+    "lvm lvremove"*) done_with wipe;;
+esac
 case "{name} $1" in
     "lvm lvchange"|"lvm lvextend"|"lvm lvremove") {stand_in} {program} "$@";;
     *) {program} "$@";;
 esac
 status=$?
-[ -e {directory}/cut ] && [ $(wc -l <{directory}/steps) = $(cat {directory}/cut) ] && kill -9 $PPID
+if [ {name} = lvm ]; then done_with "$1"; else done_with {name}; fi
 exit $status
 """
 

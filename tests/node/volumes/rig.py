@@ -59,11 +59,13 @@ class Node:
     def remove(self, handle):
         assert self.order(verb="remove", handle=handle) == {"state": "done"}
 
-    def publish(self, handle, target="target", *, block=False, readonly=False, **mount):
+    def publish(self, handle, target="target", *, block=False, readonly=False, context=(), **mount):
         access = {"block": csi.BlockVolume()} if block else {"mount": csi.MountVolume(**mount)}
         path = self.directory / target
         capability = csi.VolumeCapability(**access)
-        request = csi.NodePublishVolumeRequest(handle, str(path), capability, readonly)
+        request = csi.NodePublishVolumeRequest(
+            handle, str(path), capability, readonly, dict(context)
+        )
         self.call("node_publish_volume", request)
         return path
 

@@ -29,12 +29,14 @@ IMPATIENT = """
 from agent.controllers.volumes import book
 book.SILENCE_SECONDS = 10
 """
-# Its Lease runs out at once, and each of its lives ends with its first write.
+# Each life ends with its first write. The next is forked with the imports done, and has the same
+# name in the Lease, so that it begins at once.
 SHORT_LIVED = """
-import os
+import ctypes, os, types
+import agent.app, agent.controllers.volumes.controller, agent.status.http
 from agent.cluster import client
 from agent.cluster.runtime import lease
-lease.LEASE_SECONDS, lease.RETRY_SECONDS = 1, 0.4
+lease.uuid = types.SimpleNamespace(uuid4=lambda: "leader")
 request = client.Client._object
 async def request_and_die(self, call):
     answer = await request(self, call)
@@ -42,6 +44,9 @@ async def request_and_die(self, call):
         os._exit(9)
     return answer
 client.Client._object = request_and_die
+while os.fork():
+    os.wait()
+ctypes.CDLL(None).prctl(1, 9)  # SIGKILL when the parent ends
 """
 
 
@@ -117,10 +122,14 @@ def test_claims_find_room_and_none_is_oversold(cluster, add_node, leader):
     wait_for_value(lambda: set(capacities(cluster).values()), {"0"}, timeout=PATIENCE)
     assert (len(small.volumes()), len(large.volumes())) == (5, 7)
 
-    # No absence removes anything.
+    # No absence removes anything, and neither does a node that is not ready.
+    lost = {"status": {"conditions": [{"type": "Ready", "status": "Unknown"}]}}
+    cluster.patch("Node", "large", lost, subresource="status")
     cluster.delete("Node", "small")
     wait_for_value(lambda: capacities(cluster), {("large", "ssd"): "0"}, timeout=PATIENCE)
-    assert (bound(), len(cluster.list("PersistentVolume")), len(small.volumes())) == (12, 12, 5)
+    kept = cluster.list("PersistentVolume") + cluster.list("PersistentVolumeClaim")
+    assert ["deletionTimestamp" in each["metadata"] for each in kept] == [False] * (12 + 14)
+    assert (bound(), len(small.volumes()), len(large.volumes())) == (12, 5, 7)
 
 
 def test_a_silent_node_gives_its_claims_back(cluster, add_node, leader):
@@ -149,12 +158,9 @@ def test_a_leader_that_is_killed_after_each_write_loses_and_leaks_nothing(
     cluster, add_node, leader
 ):
     def until(condition):
-        def met():
-            if not leader.is_running():
-                leader.start(wait=False)
-            return condition() and not orders_of(cluster, "only")
-
-        wait_until(met, timeout=4 * PATIENCE, interval=0.2)
+        wait_until(
+            lambda: condition() and not orders_of(cluster, "only"), timeout=PATIENCE, interval=0.2
+        )
 
     def volumes():
         return cluster.list("PersistentVolume")
@@ -162,6 +168,7 @@ def test_a_leader_that_is_killed_after_each_write_loses_and_leaks_nothing(
     _, group = add_node("only", 256)
     cluster.apply(storage_class(), storage_class("kept", reclaimPolicy="Retain"))
     leader.command = changed_by(SHORT_LIVED)
+    leader.start(wait=False)
     cluster.create(claim("data"))
     cluster.create(claim("kept", of="kept"))
     pod = cluster.create_pod("pod", **mounting(data=from_claim("data"), kept=from_claim("kept")))

@@ -112,6 +112,46 @@ def test_what_is_not_ours_or_not_certain_is_left_alone(node, group):
     wait_for_value(node.free, 0, timeout=PATIENCE)
 
 
+def test_a_group_that_is_no_pool_here_may_be_another_nodes(node, group):
+    group.disks.create_group("shared", "64M")
+    unused = new_volume()
+    tags = {
+        "doomed": ["device-agent.doomed"],
+        "abandoned": ["device-agent.scratch", "pod=gone"],
+        unused["name"]: [BLANK],
+    }
+    for name in ("shared", group.name):
+        for volume, more in tags.items():
+            options = [f"--addtag={tag}" for tag in ("device-agent", *more)]
+            group.disks.lvm("lvcreate", "-an", "-Zn", "-L4M", f"-n{volume}", *options, name)
+    before = group.disks.lvm("vgs", "-ovg_seqno", "shared").stdout
+
+    node.start()
+
+    for _ in range(2):
+        assert node.order(verb="discard", volumes=[unused]) == {"state": "done"}
+    wait_for_value(group.volumes, {}, timeout=PATIENCE, interval=0.3)
+    assert group.disks.lvm("vgs", "-ovg_seqno", "shared").stdout == before
+
+
+def test_a_removal_that_is_held_up_says_why_and_ends_later(node, group):
+    node.start()
+    name = name_in(handle := node.make())
+    node.publish(handle)
+    node.unpublish(handle)
+    holder = os.open(group.device(name), os.O_RDONLY | os.O_EXCL)
+    try:
+        group.lvm("lvchange", "--addtag=device-agent.doomed", handle)
+        node.agent.wait_metric("device_agent_volume_removals_blocked", 1, timeout=PATIENCE)
+        assert f"cannot remove {handle}" in node.agent.cli("status").stdout
+        assert node.free() == (2044 - 64) * MIB
+    finally:
+        os.close(holder)
+    assert "being removed" in refusal(node.publish, handle)
+    node.remove(handle)
+    wait_for_value(node.free, 2044 * MIB, timeout=PATIENCE)
+
+
 def test_bad_orders_and_calls_are_refused_with_the_remedy(node, group):
     node.start()
     for volumes, remedy in (
@@ -149,9 +189,12 @@ def test_a_mount_that_kubelet_cannot_see_fails(node):
     assert "would write to the root disk" in refusal(node.publish, node.make())
 
 
-def test_publishing_needs_no_api_server(api, node):
-    node.start()
+def test_a_reload_switches_volumes_on_and_publishing_needs_no_api_server(api, node, group):
+    node.agent.configure(group.config(volumes=False))
+    node.agent.start().reload(group.config())
     handle = node.make()
+    node.agent.reload(group.config(reserved="1Gi"))
+    wait_for_value(node.free, (1020 - 64) * MIB, timeout=PATIENCE)
     api.pause("apiserver")
     node.agent.kill()
     node.start()

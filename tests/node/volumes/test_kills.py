@@ -1,4 +1,4 @@
-"""The agent is killed after each program that it runs on a volume, and then takes the work up."""
+"""The agent is killed after each step of its work on a volume, and then takes the work up."""
 
 import contextlib
 import os
@@ -7,8 +7,11 @@ import pytest
 
 from agent.kubelet.sockets import CALL_FAILURES
 from tests.node.volumes.rig import PATIENCE, name_in, new_volume
+from tests.support.checkpoint import write_checkpoint
 from tests.support.volumes import MIB, ORDERS
-from tests.support.wait import wait_until
+from tests.support.wait import wait_for_value, wait_until
+
+POD_UID = "csi.storage.k8s.io/pod.uid"
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -84,9 +87,16 @@ def test_making_and_formatting(node, group, bystanders):
     def pair():
         return {"verb": "make", "volumes": [new_volume(), new_volume()]}
 
-    assert killed_at_each_step(node, pair, ordering(node), check_made) == ["lvm lvcreate"] * 2
+    assert killed_at_each_step(node, pair, ordering(node), check_made) == ["lvcreate"] * 2
     steps = killed_at_each_step(node, node.make, node.publish, check_formatted)
-    assert [each.split()[0] for each in steps] == ["lvm", "mkfs.ext4", "mount", "lvm"]
+    assert steps == [
+        "lvchange",
+        "clear signatures",
+        "mkfs.ext4",
+        "mount",
+        "open to all",
+        "lvchange",
+    ]
 
 
 def test_growing_and_removing(node, group, bystanders):
@@ -109,7 +119,7 @@ def test_growing_and_removing(node, group, bystanders):
         assert (target / "rows").read_text() == "growing rows"
 
     steps = killed_at_each_step(node, larger, grow, check_grown)
-    assert steps == ["lvm lvextend", "xfs_growfs -d"]
+    assert steps == ["lvextend", "xfs_growfs"]
     node.unpublish(handle)
     node.remove(handle)
 
@@ -124,4 +134,31 @@ def test_growing_and_removing(node, group, bystanders):
         assert not group.holds("secret!")
 
     steps = killed_at_each_step(node, filled, order, check_removed)
-    assert steps == [*["lvm lvchange"] * 3, "lvm lvremove"]
+    assert steps == [*["lvchange"] * 3, "wipe", "lvremove"]
+
+
+def test_the_first_and_last_steps_of_a_scratch_volume(node, group):
+    """Between these, it takes the same steps as a claim's volume."""
+
+    def cut_short(call, steps):
+        group.cut_after(steps)
+        with contextlib.suppress(*CALL_FAILURES):
+            call()
+        node.agent.process.wait(PATIENCE)
+        group.cut_after(None)
+        node.start()
+
+    def publish():
+        return node.publish(handle, context={"pool": "ssd", "size": "32Mi", POD_UID: "pod"})
+
+    handle = "csi-" + "0" * 64
+    write_checkpoint(node.agent.directory / "plugins", {"pod": ["1"]}, "carina.storage.io/ssd")
+    node.start()
+    cut_short(publish, 1)
+    for steps in (1, 2, 3):  # unmounted, closed, doomed
+        (publish() / "rows").write_text("secret!")
+        assert group.volumes().keys() == {handle}
+        cut_short(lambda: node.unpublish(handle), steps)
+        node.unpublish(handle)
+        wait_for_value(group.volumes, {}, timeout=PATIENCE, interval=0.3)
+        assert not group.holds("secret!")

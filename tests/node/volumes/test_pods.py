@@ -7,9 +7,11 @@ import json
 import time
 
 import pytest
+import yaml
 
 from tests.support import manual
-from tests.support.cluster.pods import Pod, container, pod_manifest
+from tests.support.cluster.pods import IMAGE, Pod, container
+from tests.support.needs import ROOT
 from tests.support.volumes import (
     DRIVER,
     MIB,
@@ -26,7 +28,6 @@ from tests.support.wait import wait_for_value, wait_until
 
 SSD = "carina.storage.io/ssd"
 PATIENCE = 150
-XFS = {"pool": "ssd", "csi.storage.k8s.io/fstype": "xfs"}
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -37,6 +38,13 @@ def agent(cluster, group, start_agent):
     cluster.apply(agent.cli("manifests").stdout)
     agent.wait_metric("device_agent_csi_registered", 1, timeout=PATIENCE)
     return agent
+
+
+def sample(name, *replacements):
+    text = (ROOT / f"deploy/volumes/{name}.yaml").read_text()
+    for old, new in (("busybox:1.37", IMAGE), *replacements):
+        text = text.replace(old, new)
+    return list(yaml.safe_load_all(text))
 
 
 def running(cluster, name, *, not_uid=None):
@@ -71,25 +79,15 @@ def test_the_life_of_a_stateful_set(cluster, group, agent, leader):
         return capacities(cluster).get((cluster.node_name, "ssd"))
 
     leader.start()
-    cluster.apply(storage_class(parameters=XFS, mountOptions=["noexec"]))
+    of, database = sample("database", ("30Gi", "320Mi"), (": database", ": db"))
+    of["parameters"]["csi.storage.k8s.io/fstype"] = "xfs"
+    cluster.apply(of | {"mountOptions": ["noexec"]})
     wait_for_value(room, "2044Mi", timeout=PATIENCE)
-    labels = {"app": "db"}
-    spec = pod_manifest("db", **mounting(data={}))["spec"] | {"volumes": []}
-    spec["securityContext"] = {"runAsUser": 1000, "fsGroup": 2000}
-    cluster.create(
-        {
-            "apiVersion": "apps/v1",
-            "kind": "StatefulSet",
-            "metadata": {"name": "db"},
-            "spec": {
-                "selector": {"matchLabels": labels},
-                "template": {"metadata": {"labels": labels}, "spec": spec},
-                "volumeClaimTemplates": [
-                    {"metadata": {"name": "data"}, "spec": claim_spec("320Mi")}
-                ],
-            },
-        }
-    )
+    database["spec"]["template"]["spec"] |= {
+        "securityContext": {"runAsUser": 1000, "fsGroup": 2000},
+        "automountServiceAccountToken": False,
+    }
+    cluster.create(database)
     pod = running(cluster, "db-0")
     shell(pod, "echo precious-rows >/data/rows; sync")
     assert shell(pod, "stat -c %g /data/rows") == "2000"
@@ -110,10 +108,13 @@ def test_the_life_of_a_stateful_set(cluster, group, agent, leader):
     pod = running(cluster, "db-0", not_uid=pod.uid)
     assert shell(pod, "cat /data/rows") == "precious-rows"
 
-    # Growth waits for room, and says so.
-    larger = {"spec": {"resources": {"requests": {"storage": "403Mi"}}}}
-    cluster.patch("PersistentVolumeClaim", "data-db-0", larger)
-    wait_until(lambda: "add space to the pool" in events(cluster, "data-db-0"), timeout=PATIENCE)
+    # Growth waits for room, and says so. From Kubernetes 1.32 on, the request can be lowered.
+    requests = {"4Gi": "3.7Gi"} if cluster.minor_version() >= 32 else {}
+    for size, more in (requests | {"403Mi": "84Mi"}).items():
+        larger = {"spec": {"resources": {"requests": {"storage": size}}}}
+        cluster.patch("PersistentVolumeClaim", "data-db-0", larger)
+        said = f"{more} is needed; ask for less"
+        wait_until(lambda said=said: said in events(cluster, "data-db-0"), timeout=PATIENCE)
     before = megabytes(pod, "/data")
     group.lvm("lvremove", "--yes", f"{group.name}/rest")
     wait_until(lambda: "404Mi" in events(cluster, "data-db-0"), timeout=PATIENCE)
@@ -190,6 +191,14 @@ def test_scratch_volumes_need_no_leader_and_live_as_long_as_their_pod(cluster, g
     wait_until(summarised, timeout=PATIENCE, interval=1)
     assert whole.restarts() == 0
 
+    # Even a pod that is deleted by force has its volume until its container has ended.
+    (forced,) = sample("scratch", (": 30", ": 1"))
+    forced = Pod(cluster, cluster.create(forced)).wait_running(timeout=PATIENCE)
+    assert len(group.volumes()) == 4
+    cluster.delete("Pod", forced.name, grace=0)
+    wait_until(lambda: len(group.volumes()) == 3, timeout=PATIENCE, interval=0.5)
+    assert "in use" not in agent.log()
+
     # One pod is gone after a power cut, and kubelet has forgotten it.
     power_cut(cluster, group)
     cluster.delete("Pod", "parted", grace=0)
@@ -200,7 +209,11 @@ def test_scratch_volumes_need_no_leader_and_live_as_long_as_their_pod(cluster, g
     assert shell(whole, "cat /work/file") == "model"
     wait_until(lambda: len(group.volumes()) == 1, timeout=PATIENCE, interval=0.5)
 
-    cluster.delete("Pod", "whole", grace=0)
+    # With the agent late, kubelet fails the pod for its units, and the volume goes with it.
+    power_cut(cluster, group)
+    cluster.power_on()
+    whole.wait_phase("Failed", timeout=PATIENCE)
+    agent.start()
     wait_for_value(group.volumes, {}, timeout=PATIENCE, interval=0.5)
 
 
@@ -236,6 +249,19 @@ def test_block_ephemeral_read_only_and_adopted_volumes(cluster, group, agent, le
     assert shell(reader, "cat /old/rows") == "from before and after"
     assert "Read-only" in shell(reader, "touch /old/rows 2>&1; true")
     agent.wait_metric("device_agent_volume_size_bytes", 64 * MIB, claim="raw", pod="block")
+
+    # After a power cut, pods with claims wait for an agent that is late.
+    shell(block, "echo raw-rows | dd of=/dev/raw conv=fsync")
+    shell(writer, "sync")
+    power_cut(cluster, group)
+    cluster.power_on()
+    wait_until(lambda: "registered CSI drivers" in events(cluster, "writer"), timeout=PATIENCE)
+    agent.start()
+    leader.start()
+    for pod in (block, writer, reader):
+        pod.wait_running(restarts=1, timeout=PATIENCE)
+    assert shell(block, "head -n1 /dev/raw") == "raw-rows"
+    assert shell(reader, "cat /old/rows") == "from before and after"
 
     for pod in (block, writer, reader):
         cluster.delete("Pod", pod.name)

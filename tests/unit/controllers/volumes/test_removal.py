@@ -81,6 +81,16 @@ async def test_a_volume_that_anything_still_names_stays():
     assert await orders_after([RELEASED, claim(volumeName="pvc-1")], on_server=RELEASED) == []
 
 
+async def test_a_volume_whose_claim_was_bound_to_another_is_removed():
+    assert await orders_after([RELEASED, claim(volumeName="other")], on_server=RELEASED) == [REMOVE]
+
+
+async def test_a_volume_that_is_needed_after_all_leaves_its_discard_order():
+    other = NewVolume("pvc-2", "ssd", 1, "default/other")
+    both, bound = Order("discard", (*MAKE.volumes, other)), replace(RELEASED, phase="Bound")
+    assert await orders_after([bound], standing=both) == [Order("discard", (other,))]
+
+
 async def test_a_made_volume_is_discarded_only_if_the_server_has_none_on_that_node():
     discard = replace(MAKE, verb="discard")
     assert await orders_after([], standing=MAKE) == [discard]
