@@ -64,6 +64,7 @@ EVENTS = Kind("", "v1", "Event", "events")
 NODES = Kind("", "v1", "Node", "nodes")
 PODS = Kind("", "v1", "Pod", "pods")
 DAEMON_SETS = Kind("apps", "v1", "DaemonSet", "daemonsets")
+CSI_DRIVERS = Kind("storage.k8s.io", "v1", "CSIDriver", "csidrivers")
 LEASES = Kind("coordination.k8s.io", "v1", "Lease", "leases")
 ACCESS_REVIEWS = Kind(
     "authorization.k8s.io", "v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews"

@@ -10,7 +10,7 @@ from agent.aio.threads import in_thread
 from agent.cluster import credentials, identity
 from agent.cluster.client import Client, connect
 from agent.cluster.errors import ApiError, ForbiddenError, NoCredentialsError, NotFoundError
-from agent.cluster.kinds import NODES, PODS, Json, Kind
+from agent.cluster.kinds import CSI_DRIVERS, NODES, PODS, Json, Kind
 from agent.cluster.runtime.manifests import Requirements, Rule
 from agent.config import Config
 from agent.manager.findings import Check, Finding
@@ -83,6 +83,10 @@ async def _ask(
         findings.append(
             api.problem(f"the cluster lacks the CRDs {', '.join(absent)}; run {_APPLY}")
         )
+    for driver in [each for each in requirements.objects if each["kind"] == CSI_DRIVERS.name]:
+        if await _lacks(client, CSI_DRIVERS, name := driver["metadata"]["name"]):
+            text = f"the cluster lacks the CSIDriver {name}, so no pod gets a volume; run {_APPLY}"
+            findings.append(api.problem(text))
     good = api.ok(f"{found.server} allows all that is needed, with {found.source}")
     versions = info.get("kubeletVersion", ""), info.get("containerRuntimeVersion", "")
     return Seen(findings or [good], *versions)
@@ -111,6 +115,15 @@ async def _denied(client: Client, rules: Sequence[Rule]) -> list[str]:
 
     asked = [ask(r, verb, name) for r in rules for verb in r.verbs for name in r.names or ("",)]
     return list(dict.fromkeys(filter(None, await asyncio.gather(*asked))))
+
+
+async def _lacks(client: Client, kind: Kind, name: str) -> bool:
+    try:
+        with contextlib.suppress(ForbiddenError):
+            await client.get(kind, name)
+    except NotFoundError:
+        return True
+    return False
 
 
 async def _absent(client: Client, crd: Json) -> str:

@@ -1,5 +1,6 @@
 """The mount table of a process."""
 
+import contextlib
 import os
 import re
 from pathlib import Path
@@ -27,3 +28,10 @@ def read_mounts(pid: int | None = None) -> dict[Path, Mounted]:
 
 def mounted_at(target: Path, pid: int | None = None) -> Mounted | None:
     return read_mounts(pid).get(target.resolve())
+
+
+def shares_mounts_with(pid: int) -> bool:
+    """Say whether a process is known to be in our mount namespace."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/self/ns/mnt").samefile(f"/proc/{pid}/ns/mnt")
+    return False

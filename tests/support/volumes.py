@@ -20,7 +20,7 @@ SELECTED_NODE = "volume.kubernetes.io/selected-node"
 STAND_IN = (sys.executable, "-I", "-S", loop_lvm.__file__)
 PROGRAMS = ("mkfs.ext4", "mkfs.xfs", "xfs_growfs", "mount", "umount")
 
-# Counts the steps that change something, and kills the agent after the one whose number is in `cut`.
+# Counts the steps that change something, and kills the agent after the one numbered in `cut`.
 # A step is a program, or what the agent does by itself just before one.
 WRAPPER = """#!/bin/sh
 case "$1" in fullreport|lvs|vgs|lvmconfig) exec {program} "$@";; esac

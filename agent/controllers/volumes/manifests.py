@@ -1,6 +1,6 @@
 """What volumes need from the cluster. On a node, kubelet's own credentials have all of it."""
 
-from agent.cluster.kinds import NODES, PODS, Json
+from agent.cluster.kinds import CSI_DRIVERS, NODES, PODS, Json
 from agent.cluster.runtime.manifests import (
     WATCH,
     Requirements,
@@ -45,7 +45,7 @@ def _driver() -> Json:
         "fsGroupPolicy": "File",
         "volumeLifecycleModes": ["Persistent", "Ephemeral"],
     }
-    return _object("storage.k8s.io/v1", "CSIDriver", DRIVER, spec)
+    return _object(CSI_DRIVERS.api_version, CSI_DRIVERS.name, DRIVER, spec)
 
 
 def _policy() -> list[Json]:

@@ -15,6 +15,11 @@ from agent.kubelet.registration import Registration
 from agent.manager.report import Report
 from agent.telemetry.metrics import Metrics, gauge_family
 
+APART = (
+    "the agent has a mount namespace of its own, so kubelet may not see the pods' volumes; "
+    "take ProtectSystem=, PrivateTmp= and their kin out of its unit"
+)
+
 
 class CsiDriver:
     def __init__(
@@ -25,8 +30,8 @@ class CsiDriver:
         metrics: Metrics,
     ) -> None:
         info = PluginInfo(type="CSIPlugin", name=DRIVER, supported_versions=["1.0.0"])
-        service = NodeService(publisher, node_name, metrics)
-        self._registration = Registration(root_dir, info, [service], metrics)
+        self._service = NodeService(publisher, node_name, metrics)
+        self._registration = Registration(root_dir, info, [self._service], metrics)
         self._metrics = metrics
 
     async def run(self) -> None:
@@ -34,14 +39,15 @@ class CsiDriver:
             await self._registration.run()
 
     def report(self) -> Report:
+        warnings = (APART,) if self._service.is_apart else ()
         if not (problem := self._registration.problem):
-            return Report(summary=f"{DRIVER} is registered with kubelet")
+            return Report(summary=f"{DRIVER} is registered with kubelet", warnings=warnings)
         warning = (
             f"{DRIVER} is not registered, so no pod gets a volume ({problem}); check that kubelet "
             f"runs, reaches the API server and watches {self._registration.socket.parent} "
             "(kubelet.rootDir)"
         )
-        return Report(summary=f"{DRIVER} is not registered", warnings=(warning,))
+        return Report(summary=f"{DRIVER} is not registered", warnings=(warning, *warnings))
 
     def _collect(self) -> Iterator[Metric]:
         yield gauge_family(

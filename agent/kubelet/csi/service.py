@@ -19,6 +19,7 @@ from agent.devices.volumes import (
     RefusedError,
     VolumeError,
 )
+from agent.host.mounts import shares_mounts_with
 from agent.host.peer import peer_of
 from agent.kubelet.api.csi import v1 as csi
 from agent.telemetry.metrics import Metrics
@@ -36,6 +37,8 @@ class NodeService(csi.NodeBase):
     def __init__(
         self, publisher: Publisher, node_name: Callable[[], Awaitable[str]], metrics: Metrics
     ) -> None:
+        self.is_apart = False
+        """Our mount namespace is neither the host's nor that of the kubelet that registered us."""
         self._publisher = publisher
         self._node_name = node_name
         self._calls = metrics.counter(
@@ -49,6 +52,7 @@ class NodeService(csi.NodeBase):
         }
 
     async def node_get_info(self, _request: csi.NodeGetInfoRequest) -> csi.NodeGetInfoResponse:
+        self.is_apart = not (shares_mounts_with(1) or shares_mounts_with(_caller.get()))
         name = await self._node_name()
         return csi.NodeGetInfoResponse(name, csi.Topology({TOPOLOGY_KEY: name}))
 

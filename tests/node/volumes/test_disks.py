@@ -11,7 +11,7 @@ from agent.kubelet.api.csi import v1 as csi
 from tests.node.volumes.rig import PATIENCE, name_in, new_volume
 from tests.support.agent import COMMAND
 from tests.support.volumes import MIB
-from tests.support.wait import wait_for_value, wait_until
+from tests.support.wait import wait_for_value
 
 BLANK = "device-agent.blank"
 RAID_MAGIC = bytes.fromhex("fc4e2ba901000000")
@@ -187,6 +187,7 @@ def test_a_mount_that_kubelet_cannot_see_fails(node):
     node.agent.command = ("unshare", "--mount", COMMAND)
     node.start()
     assert "would write to the root disk" in refusal(node.publish, node.make())
+    assert "a mount namespace of its own" in node.agent.cli("status").stdout
 
 
 def test_a_reload_switches_volumes_on_and_publishing_needs_no_api_server(api, node, group):
@@ -206,11 +207,15 @@ def test_a_reload_switches_volumes_on_and_publishing_needs_no_api_server(api, no
 def test_doctor_names_what_volumes_lack(node, group):
     node.start()
     node.make()
-    wait_until(lambda: "kubelet.rootDir" in node.agent.cli("doctor", check=False).stdout)
+    said = node.agent.cli("doctor", check=False).stdout
+    assert ("kubelet.rootDir" in said, "lacks the CSIDriver" in said) == (True, True)
+    assert "mount namespace" not in said
+    node.api.apply(node.agent.cli("manifests").stdout)
     node.agent.stop()
     assert "volume-report" in node.agent.cli("unpublish").stdout
     assert node.free() is None
     node.agent.configure(group.config(wipe=False))
-    assert "another's old data" in node.agent.cli("doctor", check=False).stdout
+    said = node.agent.cli("doctor", check=False).stdout
+    assert ("another's old data" in said, "lacks the CSIDriver" in said) == (True, False)
     node.agent.configure(group.config(volumes=False))
     assert "cannot mount or release" in node.agent.cli("doctor", check=False).stdout
