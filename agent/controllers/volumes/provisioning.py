@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from agent.cluster.errors import ApiError, UnavailableError
 from agent.controllers.volumes import classes
 from agent.controllers.volumes.book import OrderBook
 from agent.controllers.volumes.inputs import Inputs
@@ -20,6 +21,8 @@ POD_SECONDS = 2.0
 GATHER_SECONDS = 15.0
 # The scheduler judges each claim alone, so it would choose the same node again and again.
 CEILING_SECONDS = 30.0
+REJECTED_SECONDS = 10.0  # until a PersistentVolume that the server has rejected is tried again
+MAX_OF_A_POD = 100  # they travel in one order, and a Node's annotations may have 256 KiB
 
 
 class Provisioning:
@@ -71,9 +74,20 @@ class Provisioning:
 
     async def _create(self, wanted: NewVolume, granted: Granted) -> None:
         claim = self._waiting_for(wanted)
-        if claim and (storage_class := self._inputs.class_of(claim)):
+        if not claim or not (storage_class := self._inputs.class_of(claim)):
+            return
+        memory = self._book.memory
+        try:
             await self._writer.create_volume(claim, storage_class, granted)
-            if self._book.memory.is_new(granted):
+        except UnavailableError:
+            raise
+        except ApiError as error:  # as by an admission policy; the node's other work goes on
+            memory.has_come(time.monotonic() + REJECTED_SECONDS)
+            if memory.is_new((granted, str(error))):
+                message = f"cannot create its PersistentVolume: {error}"
+                self._writer.tell_claim(claim, "Warning", "ProvisioningFailed", message)
+        else:
+            if memory.is_new(granted):
                 message = f"made {granted.handle} of {format_bytes(granted.size)} on {self._node}"
                 self._writer.tell_claim(claim, "Normal", "ProvisioningSucceeded", message)
 
@@ -89,13 +103,11 @@ class Provisioning:
             self._book.place(Order(DISCARD, tuple(unwanted), silent=silent))
 
     def _hold_back(self, volumes: Sequence[NewVolume]) -> None:
-        free = self._book.report.free
-        if all(each.size <= free.get(each.pool, 0) for each in volumes):
-            for each in sorted(volumes, key=lambda each: each.size):  # the largest of a pool counts
-                claim = self._waiting_for(each)
-                ceiling = min(each.size, claim.size if claim else each.size) - 1
-                until = time.monotonic() + CEILING_SECONDS
-                self._book.memory.ceilings[each.pool] = ceiling, until
+        """The scheduler goes by a claim's request, which may be less than its file system needs."""
+        requests = [(c.size, each.pool) for each in volumes if (c := self._waiting_for(each))]
+        if all(size <= self._book.report.free.get(pool, 0) for size, pool in requests):
+            for size, pool in sorted(requests):  # the largest of a pool counts
+                self._book.memory.ceilings[pool] = size - 1, time.monotonic() + CEILING_SECONDS
 
     def _order_for(self, claim: Claim) -> None:
         book = self._book
@@ -120,6 +132,8 @@ class Provisioning:
 
     def _obstacle(self, group: Sequence[Claim]) -> str:
         """A pod with one claim bound here, and no room for its next, would be stuck for good."""
+        if len(group) > MAX_OF_A_POD:
+            return f"its pod has over {MAX_OF_A_POD} new claims; divide them among several pods"
         for claim in group:
             name = claim.metadata.name
             if problem := self._problem(claim):

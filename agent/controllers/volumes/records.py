@@ -21,10 +21,15 @@ LEASE = "device-agent-volumes"
 FINALIZER = "device-agent/volume"
 SELECTED_NODE = "volume.kubernetes.io/selected-node"
 DRIVER_LABEL = "csi.storage.k8s.io/drivername"
+_MOST_BYTES = 2**63 - 1
 
 
 def _bytes(quantity: str) -> int:
-    return math.ceil(parse_quantity(quantity))
+    """The server lets anybody ask for 1e9999, which must not keep a node from its other claims."""
+    try:
+        return min(math.ceil(parse_quantity(quantity)), _MOST_BYTES)
+    except ValueError:
+        return _MOST_BYTES
 
 
 class _Storage(Record, frozen=True):

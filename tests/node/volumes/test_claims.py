@@ -214,6 +214,7 @@ def test_a_claim_that_can_get_no_volume_is_told_why(api, leader):
         "no dataSource": claim("f", dataSource=source, node="node"),
         "anew with ReadWriteOnce": claim("g", accessModes=["ReadWriteMany"], node="node"),
         "the most is 1Gi; ask for less": claim("h", "2Gi"),
+        "no node has 8Ei free": claim("j", "1e9999"),
         "node gone has left the cluster": claim("i", node="gone"),
     }
     for each in remedies.values():

@@ -249,6 +249,7 @@ def test_block_ephemeral_read_only_and_adopted_volumes(cluster, group, agent, le
     assert shell(reader, "cat /old/rows") == "from before and after"
     assert "Read-only" in shell(reader, "touch /old/rows 2>&1; true")
     agent.wait_metric("device_agent_volume_size_bytes", 64 * MIB, claim="raw", pod="block")
+    agent.wait_metric("device_agent_volume_size_bytes", 64 * MIB, claim="data", pod="reader")
 
     # After a power cut, pods with claims wait for an agent that is late.
     shell(block, "echo raw-rows | dd of=/dev/raw conv=fsync")

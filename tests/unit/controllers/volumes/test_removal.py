@@ -1,21 +1,14 @@
 """When the leader orders a volume destroyed, and when it must not."""
 
-import msgspec
 import pytest
 from msgspec.structs import replace
 
 from agent.cluster.records import Meta
-from agent.cluster.runtime.cache import Cache
 from agent.controllers.volumes import orders
-from agent.controllers.volumes.book import OrderBook
-from agent.controllers.volumes.inputs import Inputs
-from agent.controllers.volumes.memory import NodeMemory
 from agent.controllers.volumes.orders import Answer, NodeReport, Order
-from agent.controllers.volumes.provisioning import Provisioning
-from agent.controllers.volumes.records import Claim, Node, StorageClass, Volume
-from agent.controllers.volumes.upkeep import Upkeep
+from agent.controllers.volumes.records import Volume
 from agent.devices.volumes import Granted, NewVolume
-from tests.support import volumes
+from tests.unit.controllers.volumes.leader import Server, claim, reconcile
 
 RELEASED = Volume(
     Meta("pvc-1"), "n", "ssd/pvc-1", 1, Meta("data", "default", "1"), "Released", True, False, True
@@ -24,40 +17,8 @@ REMOVE = Order("remove", name="pvc-1", handle="ssd/pvc-1")
 MAKE = Order("make", (NewVolume("pvc-1", "ssd", 1, "default/data"),))
 
 
-class Server:
-    """Has the volume that a fresh read finds. Any write fails the test."""
-
-    def __init__(self, volume):
-        self.volume = volume
-
-    async def read_volume(self, _name):
-        return self.volume
-
-    def tell_volume(self, *_event):
-        pass
-
-
-def claim(**spec):
-    found = volumes.claim("data", "1", node="n", **spec)
-    found["metadata"] |= {"namespace": "default", "uid": "1"}
-    return msgspec.convert(found, Claim)
-
-
-async def orders_after(cached, *, on_server=None, standing=None, answer=None):
-    inputs = Inputs(*(Cache() for _ in range(6)))
-    caches = {Claim: inputs.claims, Volume: inputs.volumes, StorageClass: inputs.classes}
-    for record in (*cached, msgspec.convert(volumes.storage_class(), StorageClass)):
-        caches[type(record)]._put(record.metadata.key, record.metadata.uid, record)
-    notes = {
-        orders.ORDERS: orders.written({"id": standing}) if standing else "",
-        orders.REPORT: orders.written(NodeReport(answers={"id": answer} if answer else {})),
-    }
-    node = msgspec.convert({"metadata": {"name": "n", "annotations": notes}}, Node)
-    book = OrderBook(node, NodeMemory())
-    with inputs.indexed():
-        for step in (Provisioning, Upkeep):
-            await step(book, inputs, Server(on_server)).reconcile()
-    return list(book.wanted.values())
+async def orders_after(cached, *, on_server=None, **node):
+    return list((await reconcile(cached, Server(on_server), **node)).wanted.values())
 
 
 async def test_a_released_volume_that_says_delete_is_removed():

@@ -1,0 +1,56 @@
+"""One reconcile of the node "n", on caches that the test has filled."""
+
+import msgspec
+
+from agent.cluster.runtime.cache import Cache
+from agent.controllers.volumes import orders
+from agent.controllers.volumes.book import OrderBook
+from agent.controllers.volumes.inputs import Inputs
+from agent.controllers.volumes.memory import NodeMemory
+from agent.controllers.volumes.orders import NodeReport
+from agent.controllers.volumes.provisioning import Provisioning
+from agent.controllers.volumes.records import Claim, Node, Pod, StorageClass, Volume
+from agent.controllers.volumes.upkeep import Upkeep
+from tests.support import volumes
+
+
+class Server:
+    """Has the volume that a fresh read finds, and keeps the Events. Any write fails the test."""
+
+    def __init__(self, volume=None):
+        self.volume, self.events = volume, []
+
+    async def read_volume(self, _name):
+        return self.volume
+
+    def tell_volume(self, _about, _severity, _reason, message):
+        self.events.append(message)
+
+    tell_claim = tell_volume
+
+
+def claim(name="data", size="1", uid="1", **spec):
+    found = volumes.claim(name, size, node="n", **spec)
+    found["metadata"] |= {"namespace": "default", "uid": uid}
+    return msgspec.convert(found, Claim)
+
+
+async def reconcile(cached, server, *, standing=None, answer=None, free=0):
+    """Return the node's order book afterwards."""
+    inputs = Inputs(*(Cache() for _ in range(6)))
+    caches = {Claim: inputs.claims, Volume: inputs.volumes, StorageClass: inputs.classes}
+    for record in (*cached, msgspec.convert(volumes.storage_class(), StorageClass)):
+        if isinstance(record, Pod):
+            inputs.pods._put(record.key, record.key, record)
+        else:
+            caches[type(record)]._put(record.metadata.key, record.metadata.uid, record)
+    notes = {
+        orders.ORDERS: orders.written({"id": standing}) if standing else "",
+        orders.REPORT: orders.written(NodeReport({"ssd": free}, {"id": answer} if answer else {})),
+    }
+    node = msgspec.convert({"metadata": {"name": "n", "annotations": notes}}, Node)
+    book = OrderBook(node, NodeMemory())
+    with inputs.indexed():
+        for step in (Provisioning, Upkeep):
+            await step(book, inputs, server).reconcile()
+    return book
