@@ -12,6 +12,7 @@ from agent.cluster.runtime.session import Cluster
 from agent.controllers.node_resource.controller import NodeResource
 from agent.controllers.node_resource.settings import NodeResourceSettings
 from agent.controllers.node_resource.unpublish import unpublish
+from agent.controllers.qos.quotas import QUOTA_RECORD
 from agent.quantity import parse_quantity
 from agent.telemetry.metrics import Metrics
 from tests.support.node_resource import (
@@ -326,6 +327,16 @@ def test_qos_follows_the_config_map_and_evicts_nothing_unmeasured(api, controlle
     host.set_cgroup("kubepods")
     wait_until(lambda: "deletionTimestamp" in api.get("Pod", "job")["metadata"])
     assert wait_until(lambda: api.list("Event", "default"))[0]["reason"] == "BatchEvicted"
+
+
+def test_a_quota_that_was_left_behind_is_lifted_also_with_qos_off(controller, tmp_path):
+    agent, quota = controller(), tmp_path / "cpu.max"
+    quota.write_text("1000 100000")
+    record = agent.directory / "run" / QUOTA_RECORD
+    record.parent.mkdir(exist_ok=True)
+    record.write_text(f"max 100000:{quota}\n")
+    agent.start()
+    wait_for_value(quota.read_text, "max 100000\n")
 
 
 def test_degrading_follows_the_floor_down(api, controller, measured_node):

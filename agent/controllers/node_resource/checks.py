@@ -24,7 +24,8 @@ def checks(settings: NodeResourceSettings, paths: Paths) -> Iterator[Finding]:
         yield check.problem(describe(error))
     else:
         yield check.ok(f"kubelet's pods are found: {layout}")
-    # What the ConfigMap says, only the running agent knows.
-    sells = names.BATCH in names.enabled_plugins(settings.plugins)
-    if sells and settings.colocation and settings.colocation.enable and not settings.may_reclaim:
+    # Whether the ConfigMap's thresholds are on, only the running agent knows.
+    may_sell = settings.colocation is None or settings.colocation.enable
+    has_batch = names.BATCH in names.enabled_plugins(settings.plugins)
+    if may_sell and has_batch and not settings.may_reclaim:
         yield qos.warning(NEVER_TAKEN_BACK, "set controllers.nodeResource.resourceThreshold.enable")

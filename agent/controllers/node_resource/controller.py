@@ -18,6 +18,7 @@ from agent.controllers.node_resource.names import EXPLAIN_LABEL
 from agent.controllers.node_resource.published import PublishedNote
 from agent.controllers.node_resource.publisher import Publisher
 from agent.controllers.node_resource.settings import NodeResourceSettings
+from agent.controllers.qos.quotas import Quotas
 from agent.manager.report import Report
 from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics
@@ -35,7 +36,7 @@ class NodeResource:
         self._local: LocalSource | None = None
         if settings.source == "local":
             self._local = LocalSource(settings, paths, self.configuration)
-        self._published = PublishedNote(paths.state_dir)
+        self._published, self._runtime_dir = PublishedNote(paths.state_dir), paths.runtime_dir
         self._election: Election | None = None
         self._publisher: Publisher | None = None
 
@@ -45,6 +46,8 @@ class NodeResource:
         return self._local.caps
 
     async def run(self) -> None:
+        if not self.settings.may_reclaim:  # Otherwise `qos` lifts what a killed agent has left.
+            await Quotas(self._runtime_dir).lift()
         if self.settings.scope == "node":
             await self._serve()
         else:

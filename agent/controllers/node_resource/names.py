@@ -41,8 +41,6 @@ EXPLAIN_LABEL = "device-agent/explain"
 
 # In `stateDir`, from the controller's first start until all that it published is withdrawn.
 PUBLISHED_FILE = "node-resources.json"
-# In `runtimeDir`, while `qos` has lowered the CPU quota of any pod.
-QUOTA_RECORD = "usual-cpu-quotas"
 
 
 def enabled_plugins(items: Sequence[str]) -> tuple[str, ...]:

@@ -18,13 +18,13 @@ from typing import NamedTuple
 
 from agent.aio.threads import SerialExecutor
 from agent.aio.topic import Wakeup
-from agent.controllers.node_resource.names import QUOTA_RECORD
 from agent.controllers.qos.file_watch import FileWatch
 from agent.errors import describe
 from agent.host.cgroups import Hierarchy, Quota, write
 from agent.host.files import write_atomically
 from agent.notice import Notice
 
+QUOTA_RECORD = "usual-cpu-quotas"  # In `runtimeDir`, while the quota of any pod is lowered.
 DEADLINE_SECONDS = 10
 # For what inotify misses: it may be used up, and does not follow a cgroup that is made anew.
 CHECK_SECONDS = 10

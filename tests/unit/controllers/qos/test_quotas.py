@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 
 from agent.controllers.node_resource.local.cgroups import detect
-from agent.controllers.node_resource.names import QUOTA_RECORD
-from agent.controllers.qos.quotas import Quotas
+from agent.controllers.qos.quotas import QUOTA_RECORD, Quotas
 from tests.support.node_resource import Host
 from tests.support.wait import eventually
 

@@ -67,6 +67,8 @@ def test_the_first_matching_entry_is_laid_over_the_clusters():
         pytest.param(SELLING, False, True, id="off-by-default"),
         pytest.param(SELLING | ON, True, False, id="inline"),
         pytest.param({}, True, False, id="as-the-config-map-says"),
+        pytest.param({"resourceThreshold": {}}, False, True, id="inline-without-enable"),
+        pytest.param({"colocation": {}}, False, False, id="nothing-is-sold"),
         pytest.param({"source": "nodeMetric"}, False, False, id="koordlet"),
         pytest.param(SELLING | {"plugins": ["MidResource"]}, False, False, id="no-batch"),
     ],
