@@ -171,7 +171,8 @@ def test_a_leader_that_is_killed_after_each_write_loses_and_leaks_nothing(
     leader.start(wait=False)
     cluster.create(claim("data"))
     cluster.create(claim("kept", of="kept"))
-    pod = cluster.create_pod("pod", **mounting(data=from_claim("data"), kept=from_claim("kept")))
+    # Only the last volume of a group can grow here, as each must be one run of extents.
+    pod = cluster.create_pod("pod", **mounting(kept=from_claim("kept"), data=from_claim("data")))
     until(lambda: pod.get()["spec"].get("nodeName"))
     assert group.volumes().keys() == {each["metadata"]["name"] for each in volumes()}
 
