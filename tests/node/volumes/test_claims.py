@@ -241,6 +241,15 @@ def test_only_those_who_may_delete_volumes_may_give_orders(api, leader):
         return api.kubectl(*words, kubeconfig=kubeconfig, check=False).stderr
 
     api.create({"apiVersion": "v1", "kind": "Node", "metadata": {"name": api.node_name}})
+    # Kubectl reads before it patches, which no agent needs to.
+    api.kubectl("create", "clusterrole", "reader", "--verb=get", "--resource=nodes,nodes/status")
+    api.kubectl(
+        "create",
+        "clusterrolebinding",
+        "reader",
+        "--clusterrole=reader",
+        "--group=system:authenticated",
+    )
     kubelet = api.node_kubeconfig()
     denial = "only those who may delete PersistentVolumes"
     wait_until(lambda: denial in patch(kubelet, ORDERS, "{}", "--dry-run=server"), timeout=PATIENCE)
