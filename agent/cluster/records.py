@@ -90,6 +90,7 @@ class Requirement(Record, frozen=True):
 
 class NodeSelectorTerm(Record, frozen=True):
     match_expressions: tuple[Requirement, ...] = ()
+    match_fields: tuple[Requirement, ...] = ()
 
 
 class NodeSelector(Record, frozen=True):

@@ -460,6 +460,25 @@ def test_withdrawal_gives_way_to_another_publisher(api, controller, measured_nod
     assert offered(api, BATCH_CPU) == 7000
 
 
+def test_a_gpu_label_stays_while_a_pod_selects_it(api, controller, measured_node):
+    def model():
+        return api.get("Node", "node-1")["metadata"].get("labels", {}).get(KOORD + "gpu-model")
+
+    put(api, device(gpus=1, labels={KOORD + "gpu-model": "A100"}))
+    put(api, pod("picky", nodeSelector={KOORD + "gpu-model": "A100"}))
+    agent = controller().start()
+    wait_for_value(model, "A100")
+    api.patch("Device", "node-1", {"metadata": {"labels": {KOORD + "gpu-model": "H100"}}})
+    wait_status(agent, "gpu-model stays as it is for pod default/picky")
+    agent.stop()
+    assert "gpu-model, which pods select" in agent.cli("unpublish").stdout
+    assert model() == "A100"
+
+    agent.start()
+    api.delete("Pod", "picky", grace=0)
+    wait_for_value(model, "H100")
+
+
 def test_the_last_agent_of_a_cluster_withdraws_for_all_nodes(api, controller, measured_node):
     agent = controller(scope="cluster").start()
     wait_offered(api, BATCH_CPU, 50_000)

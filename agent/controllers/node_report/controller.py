@@ -19,9 +19,9 @@ from agent.cluster.records import Node, Pod, timestamp
 from agent.cluster.runtime.informer import Informer
 from agent.cluster.runtime.queue import WorkQueue
 from agent.cluster.runtime.session import Cluster
+from agent.cluster.selectors import dependants, selections
 from agent.controllers.node_report import plan
 from agent.controllers.node_report.handover import PATIENCE_SECONDS, Handover
-from agent.controllers.node_report.selectors import dependants
 from agent.controllers.node_report.settings import NodeReportSettings
 from agent.controllers.node_report.summary_writer import SummaryWriter
 from agent.devices.topics import Bus
@@ -228,5 +228,6 @@ class NodeReport:
         changes = plan.label_changes(node, labels, given_up).get("labels", {})
         if not (self._informers and self._informers[1].synced):
             return dict.fromkeys(changes.keys() & node.metadata.labels, "the list of pods")
-        pods = dependants(self._informers[1].records.values(), node.metadata.labels, changes)
-        return {key: f"pod {pod}, which selects it" for key, pod in pods.items()}
+        pods = selections(self._informers[1].records.values() if changes else ())
+        waiting = dependants(pods, node.metadata.labels, changes)
+        return {key: f"pod {pod}, which selects it" for key, pod in waiting.items()}

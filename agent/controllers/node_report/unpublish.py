@@ -8,9 +8,9 @@ from agent.cluster.client import Client, Patch
 from agent.cluster.errors import NotFoundError
 from agent.cluster.kinds import NODES, PODS, Json, field_equals
 from agent.cluster.records import Node, Pod
+from agent.cluster.selectors import dependants, selections
 from agent.cluster.summary import ANNOTATION, CONDITION
 from agent.controllers.node_report.plan import label_changes, own_labels
-from agent.controllers.node_report.selectors import dependants
 from agent.controllers.node_report.settings import NodeReportSettings
 
 
@@ -25,9 +25,8 @@ async def unpublish(client: Client, node_name: str, *, force: bool = False) -> l
         return []
     labels = own_labels(node)
     if labels and not force:
-        labels -= dependants(
-            await _pods(client, node_name), node.metadata.labels, dict.fromkeys(labels)
-        ).keys()
+        pods = selections(await _pods(client, node_name))
+        labels -= dependants(pods, node.metadata.labels, dict.fromkeys(labels)).keys()
     removed = [f"label {key}" for key in sorted(labels)]
     patch: Json = {"metadata": {"uid": node.metadata.uid, **label_changes(node, {}, labels)}}
     if ANNOTATION in node.metadata.annotations:

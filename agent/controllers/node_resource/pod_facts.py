@@ -8,8 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from agent.cluster.records import Container, Pod, PodSpec, Record
+from agent.cluster.selectors import Selection, selection_of
 from agent.controllers.node_resource.amounts import Amount, Number, amount_of, number
-from agent.controllers.node_resource.names import IDLE_RESOURCES
+from agent.controllers.node_resource.names import GPU_LABELS, IDLE_RESOURCES
 
 PROD, MID, BATCH, FREE = "koord-prod", "koord-mid", "koord-batch", "koord-free"
 LOW_PRIORITIES = (BATCH, FREE)
@@ -36,6 +37,8 @@ class PodFacts(Struct, frozen=True, kw_only=True, gc=False):
     """Its requests for batch and mid resources."""
     numa_nodes: tuple[int, ...] = ()
     """Where Koordinator's scheduler has placed it, if anywhere."""
+    selection: Selection = ()
+    """What it asks of its Node's labels, if it names one of ours."""
 
 
 class _NumaNode(Record, frozen=True):
@@ -57,6 +60,7 @@ def pod_facts(pod: Pod) -> PodFacts:
         request=Amount(_request(pod.spec, "cpu", 1000), _request(pod.spec, "memory")),
         lent_requests=_lent_requests(pod.spec),
         numa_nodes=_numa_nodes(pod.metadata.annotations.resource_status),
+        selection=_selection(pod),
     )
 
 
@@ -115,6 +119,11 @@ def _lent_requests(spec: PodSpec) -> tuple[tuple[str, int], ...]:
     return tuple(
         (name, math.ceil(_request(spec, name))) for name in IDLE_RESOURCES if name in asked
     )
+
+
+def _selection(pod: Pod) -> Selection:
+    selection = selection_of(pod)
+    return selection if any(each.key in GPU_LABELS for entry in selection for each in entry) else ()
 
 
 def _numa_nodes(annotation: str) -> tuple[int, ...]:

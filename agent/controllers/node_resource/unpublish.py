@@ -12,6 +12,7 @@ from agent.cluster.errors import ForbiddenError, NotFoundError
 from agent.cluster.kinds import NODES, PODS, Kind, field_equals
 from agent.cluster.records import Node, Pod
 from agent.cluster.runtime.informer import PAGE_SIZE
+from agent.cluster.selectors import Selection, dependants
 from agent.controllers.node_resource import names
 from agent.controllers.node_resource.objects import (
     DEVICES,
@@ -48,6 +49,8 @@ class Removal(msgspec.Struct, frozen=True):
     """The resources, labels and annotations that are gone."""
     kept: Mapping[str, int]
     """The resources that live pods still request, lowered to exactly that."""
+    selected: tuple[str, ...] = ()
+    """The labels that stay, because live pods select them."""
 
 
 async def unpublish(
@@ -63,16 +66,18 @@ async def unpublish(
     if not await _has_devices(client, _named(only)):
         plugins -= {names.GPU, names.RDMA}
     floors: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    selecting: defaultdict[str, dict[str, Selection]] = defaultdict(dict)
     if settings.protect_pods and not force:
         on_node = field_equals("spec.nodeName", only) if only else ""
         async for pod in _list(client, PODS, Pod, on_node):
             if (facts := pod_facts(pod)).live:
                 floors[facts.node].update(dict(facts.lent_requests))
+                selecting[facts.node][facts.key] = facts.selection
     nodes = await list_nodes(client, only)
-    removals = [await _clear(client, node, plugins, floors[node.name]) for node in nodes]
+    removals = [await _clear(client, n, plugins, floors[n.name], selecting[n.name]) for n in nodes]
     if names.BATCH in plugins:
         await _reset_zones(client, _named(only))
-    return [removal for removal in removals if removal.removed or removal.kept]
+    return [removal for removal in removals if removal.removed or removal.kept or removal.selected]
 
 
 async def clean_up(
@@ -87,6 +92,7 @@ async def clean_up(
             "run this again when they have ended"
             for name, amount in removal.kept.items()
         ]
+        lines += [f"Node {removal.node}: kept {key}, which pods select" for key in removal.selected]
     return lines
 
 
@@ -127,13 +133,17 @@ async def _list(client: Client, kind: Kind, record: type[R], fields: str) -> Asy
 
 
 async def _clear(
-    client: Client, node: NodeFacts, plugins: set[str], floors: Mapping[str, int]
+    client: Client,
+    node: NodeFacts,
+    plugins: set[str],
+    floors: Mapping[str, int],
+    pods: Mapping[str, Selection],
 ) -> Removal:
     owned = [name for plugin in plugins for name in _RESOURCES.get(plugin, ())]
     values = {name: floors.get(name) or None for name in owned if name in node.published}
-    labels = {
-        name: None for name in names.GPU_LABELS if names.GPU in plugins and name in node.labels
-    }
+    ours = [name for name in names.GPU_LABELS if names.GPU in plugins and name in node.labels]
+    selected = dependants(pods, node.labels, dict.fromkeys(ours))
+    labels = {name: None for name in ours if name not in selected}
     annotations: dict[str, str | None] = {
         name: None for plugin, name in _ANNOTATIONS.items() if plugin in plugins
     }
@@ -147,4 +157,5 @@ async def _clear(
         except NotFoundError:
             return Removal(node.name, (), {})
     kept = {name: value for name, value in values.items() if value}
-    return Removal(node.name, tuple(sorted({*values, *labels, *annotations} - kept.keys())), kept)
+    removed = sorted({*values, *labels, *annotations} - kept.keys())
+    return Removal(node.name, tuple(removed), kept, tuple(selected))

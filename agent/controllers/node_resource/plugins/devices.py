@@ -1,5 +1,6 @@
 """GPUDeviceResource and RDMADeviceResource: the totals of koordlet's Device object."""
 
+from agent.cluster.selectors import dependants
 from agent.controllers.node_resource.amounts import Number
 from agent.controllers.node_resource.model import Inputs, Offer, Sum, Term, known
 from agent.controllers.node_resource.names import (
@@ -28,7 +29,16 @@ def gpu(inputs: Inputs, earlier: Offer) -> Offer:
     if inputs.gpu_shared:
         totals[GPU_SHARED] = WHOLE * device.gpus
     sums = {name: _sum(value, device.gpus) for name, value in totals.items()}
-    return Offer(resources=sums, labels=device.labels)
+    pods = {pod.key: pod.selection for pod in inputs.pods if pod.selection and inputs.protect_pods}
+    waiting = dependants(pods, inputs.node.labels, device.labels)
+    return Offer(
+        resources=sums,
+        labels={key: value for key, value in device.labels.items() if key not in waiting},
+        warnings=tuple(
+            f"label {key} stays as it is for pod {pod}, which selects it"
+            for key, pod in waiting.items()
+        ),
+    )
 
 
 def rdma(inputs: Inputs, earlier: Offer) -> Offer:

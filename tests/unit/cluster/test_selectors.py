@@ -2,13 +2,15 @@ import msgspec
 import pytest
 
 from agent.cluster.records import Pod
-from agent.controllers.node_report.selectors import dependants
+from agent.cluster.selectors import dependants, selections
 
 LABELS = {"replicas": "2", "product": "A100"}
 
 
 def pod(*terms, phase="Running", **spec):
-    required = {"nodeSelectorTerms": [{"matchExpressions": [term]} for term in terms]}
+    part = {"metadata.name": "matchFields"}
+    either = [{part.get(term["key"], "matchExpressions"): [term]} for term in terms]
+    required = {"nodeSelectorTerms": either}
     affinity = {"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}}
     about = {"metadata": {"namespace": "ns", "name": "p"}, "status": {"phase": phase}}
     return msgspec.convert(about | {"spec": {"affinity": affinity, **spec}}, Pod)
@@ -44,7 +46,13 @@ def term(key, operator, *values):
             ["replicas"],
             id="one-of-two-terms-must-stay",
         ),
+        pytest.param(
+            pod(term("replicas", "In", "2"), term("metadata.name", "In", "b"), nodeName="a"),
+            {"replicas": "4"},
+            ["replicas"],
+            id="the-other-term-names-another-node",
+        ),
     ],
 )
 def test_a_change_waits_if_it_would_fail_a_pod(selecting, changes, waiting):
-    assert dependants([selecting], LABELS, changes) == dict.fromkeys(waiting, "ns/p")
+    assert dependants(selections([selecting]), LABELS, changes) == dict.fromkeys(waiting, "ns/p")
