@@ -21,7 +21,7 @@ from agent.errors import ConfigError
 from agent.host.store import DEADLINE_SECONDS, Store, StoreError
 from agent.kubelet.checkpoint import Checkpoint, CheckpointError
 from agent.service.locate import path_as_written
-from agent.service.ownership import is_ours
+from agent.service.ownership import our_allocations
 
 log = structlog.get_logger()
 
@@ -75,4 +75,4 @@ async def _has_holders(config: Config) -> bool:
     except CheckpointError:
         return True
     ended = await ended_pods_store(config.state_dir).load() or ()
-    return any(is_ours(each, config) for each in allocations if each.pod_uid not in ended)
+    return any(each.pod_uid not in ended for each in await our_allocations(allocations, config))

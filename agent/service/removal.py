@@ -7,7 +7,6 @@ from collections import Counter
 from agent.config import Config
 from agent.errors import AgentError
 from agent.service import unit
-from agent.service.ownership import is_ours
 from agent.service.steps import Step
 from agent.service.systemctl import systemctl
 from agent.status.control import fetch_status
@@ -37,21 +36,19 @@ def describe_holders(config: Config) -> list[str]:
 
 
 async def _held_by_checkpoint(config: Config) -> Counter[tuple[str, str]]:
-    from agent.devices.holders import holders_store
     from agent.kubelet.checkpoint import Checkpoint
     from agent.kubelet.pod_resources import PodResources
+    from agent.service.ownership import our_allocations
 
-    recorded = {(h.pod_uid, h.resource) for h in await holders_store(config.state_dir).load() or ()}
     allocations, listing = None, None
     with contextlib.suppress(AgentError):
         allocations = await Checkpoint(config.kubelet.device_plugin_dir).read()
         listing = await PodResources(config.kubelet.pod_resources_socket).list()
     held: Counter[tuple[str, str]] = Counter()
-    for allocation in allocations or ():
+    for allocation in await our_allocations(allocations or (), config):
         # The checkpoint keeps pods that have ended, so kubelet's own list decides if there is one.
         pod = listing and listing.holders.get((allocation.resource, allocation.ids[0]))
-        ours = (allocation.pod_uid, allocation.resource) in recorded or is_ours(allocation, config)
-        if ours and (pod or not listing):
+        if pod or not listing:
             name = "/".join(pod) if pod else f"pod {allocation.pod_uid}"
             held[f"{name} ({allocation.container})", allocation.resource] += len(allocation.ids)
     return held

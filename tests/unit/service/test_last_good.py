@@ -2,7 +2,10 @@ import pytest
 from msgspec.structs import replace
 
 from agent.config import load_config
+from agent.devices.holders import holders_store
+from agent.devices.topics import Holder
 from agent.service.last_good import LastGoodConfig
+from tests.support.checkpoint import write_checkpoint
 from tests.support.needs import ROOT
 
 
@@ -21,3 +24,17 @@ async def test_without_the_link_the_state_directory_is_read_from_the_bad_file(tm
     (tmp_path / ".config.yaml.last-good").unlink()
     file.write_text(f"stateDir: {tmp_path}/state\nplugin: {{}}\n")
     assert await LastGoodConfig(file).load() == config
+
+
+async def test_a_holder_counts_also_when_the_settings_no_longer_name_its_resource(tmp_path):
+    file = tmp_path / "config.yaml"
+    file.write_text(f"""
+        stateDir: {tmp_path}
+        kubelet: {{devicePluginDir: {tmp_path}}}
+        plugins: {{vgpu: {{resourceName: example.com/gpu}}}}
+    """)
+    await LastGoodConfig(file).save(config := load_config(file))
+    write_checkpoint(tmp_path, {"uid": ["id"]})
+    assert await LastGoodConfig(file).load_for_holders() is None
+    await holders_store(tmp_path).save(frozenset({Holder("vgpu", "nvidia.com/gpu", "uid")}))
+    assert await LastGoodConfig(file).load_for_holders() == config
