@@ -44,7 +44,11 @@ class HttpServer:
         application.router.add_get("/readyz", self._readyz)
         application.on_response_prepare.append(self._on_answer)
         runner = web.AppRunner(
-            application, access_log=None, shutdown_timeout=0.2, keepalive_timeout=IDLE_SECONDS
+            application,
+            access_log=None,
+            shutdown_timeout=0.2,
+            keepalive_timeout=IDLE_SECONDS,
+            auto_decompress=False,
         )
         await runner.setup()
         async with contextlib.AsyncExitStack() as stack:

@@ -56,7 +56,11 @@ async def serve(
     application.router.add_post("/{path:.*}", handle)
     application.on_response_prepare.append(on_answer)
     runner = web.AppRunner(
-        application, access_log=None, handler_cancellation=True, shutdown_timeout=SHUTDOWN_SECONDS
+        application,
+        access_log=None,
+        handler_cancellation=True,
+        shutdown_timeout=SHUTDOWN_SECONDS,
+        auto_decompress=False,  # the listener's limits count bytes as they were sent
     )
     await runner.setup()
     try:

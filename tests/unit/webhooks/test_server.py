@@ -1,6 +1,7 @@
 """The webhook server, with certificates from `device-agent certificates`."""
 
 import base64
+import gzip
 import io
 import json
 import ssl
@@ -94,6 +95,8 @@ async def test_bad_bodies_are_refused_and_the_server_goes_on(webhooks, post):
     with webhooks.route("/pods", lambda _: AdmissionResponse()):
         for body in (b"", b"\xff", b"{}", b'{"request": {}}', b'{"x":' + b"[" * 100_000):
             assert (await post(data=body))[0] == 400
+        packed = gzip.compress(json.dumps(REVIEW).encode())  # it could unpack to any size
+        assert (await post(data=packed, headers={"Content-Encoding": "gzip"}))[0] == 400
         # Only the length is sent: the answer must not wait for the body.
         assert (await post(data=b"", headers={"Content-Length": str(9 << 20)}))[0] == 413
         assert (await post(data=chunks()))[0] == 413
