@@ -22,7 +22,7 @@ log = structlog.get_logger()
 QUIET_SECONDS = 0.4
 # For a status that kubelet put together just before our last list to reach the API server.
 PARTING_SECONDS = 0.2
-# While no pod comes, the agent ends within 2 s, also if the API server does not answer.
+# While no pod is on its way, the agent ends within 2 s, also if the API server does not answer.
 PATIENCE_SECONDS = 1.2
 LIMIT_SECONDS = 8  # inside the unit's TimeoutStopSec
 POLL_SECONDS = 0.01
@@ -55,9 +55,7 @@ class Handover:
     def _calm_for(self) -> float:
         now = time.monotonic()
         if any(map(self._is_under_way, self._pods.records.values())):
-            self._disturbed_at = now
-            if self._pod_seen_at > self._began:  # pods do come, so kubelet is only behind
-                self._pod_seen_at = now
+            self._disturbed_at = self._pod_seen_at = now  # a busy kubelet may be seconds behind
         if any(map(self._is_open, self._nodes.records.values())):
             self._disturbed_at = now
         return now - self._disturbed_at
