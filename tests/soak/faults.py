@@ -20,6 +20,7 @@ from tests.support.wait import wait_until
 CONTROL_DELAY_SECONDS = 3
 BRIEF_SILENCE_SECONDS = 2
 IDLE_CONNECTIONS = 800  # far more than the agent keeps, and within the soak's own descriptors
+PASSING_XID = 61
 AGENTS_LABEL = "nvidia.com/gpu.product"
 
 
@@ -225,6 +226,34 @@ def hang_nvml(rig):
     rig.recover()
 
 
+def passing_xid(rig):
+    """Restart kubelet within the quiet period of every GPU."""
+    gpus = rig.hardware.gpus
+    try:
+        for index in range(len(gpus.uuids)):
+            gpus.xid(index, PASSING_XID)
+        _start_kubelet_while_gpus_drain(rig, rig.stop_kubelet)
+    finally:
+        rig.agent.cli("uncordon", *gpus.uuids)
+    rig.recover()
+
+
+def missing_library(rig):
+    """Reboot with a `limitLibrary` that does not exist. The file that holders mount is intact."""
+
+    def reboot_agent():
+        rig.power_off()
+        rig.agent.start()
+
+    library = rig.agent.config["plugins"]["vgpu"]["limitLibrary"]
+    try:
+        rig.agent.reload({"plugins": {"vgpu": {"limitLibrary": "/nowhere/libvgpu.so"}}})
+        _start_kubelet_while_gpus_drain(rig, reboot_agent)
+    finally:
+        rig.agent.reload({"plugins": {"vgpu": {"limitLibrary": library}}})
+    rig.recover()
+
+
 def late_driver(rig):
     """Reboot, and load the driver only when kubelet has taken its pods back without it."""
     gpus = rig.hardware.gpus
@@ -262,6 +291,17 @@ def _held_slices(rig):
     bookings = rig.workload.live(rig.checkpoint().bookings)
     ids = {each for booking in bookings if booking.resource == GPU for each in booking.ids}
     return dict(checks.count_by_device(GPU, ids))
+
+
+def _start_kubelet_while_gpus_drain(rig, stop):
+    draining = rig.expected() | dict.fromkeys(rig.hardware.gpus.uuids, 0)
+    rig.wait_list(draining)
+    wait_until(rig.workload.all_departed, timeout=PATIENCE, interval=0.2)
+    held = _held_slices(rig)
+    stop()
+    rig.start_kubelet(draining | held, draining)
+    rig.wait_first_pods_judged()
+    rig.wait_list(draining)
 
 
 def _make_or_remove_volume(rig):
@@ -342,17 +382,19 @@ FAULTS = {
     "second-agent": Fault(second_agent, 3),
     "idle-connections": Fault(idle_connections, 3),
     "damaged-state": Fault(damage_state, 4),
-    "reload": Fault(reload, 8),
+    "reload": Fault(reload, 5),
     "reload-split": Fault(reload_split, 7, arrivals=False),
     "api-outage": Fault(api_outage, 3),
     "api-pause": Fault(api_pause, 4),
     "api-silence": Fault(api_silence, 1),
     "rotated-credentials": Fault(rotate_credentials, 5),
-    "deleted-socket": Fault(delete_socket, 7),
+    "deleted-socket": Fault(delete_socket, 5),
     "deleted-directory": Fault(delete_directory, 6, arrivals=False),
     "corrupt-checkpoint": Fault(corrupt_checkpoint, 7, arrivals=False),
     "hung-lvm": Fault(hang_lvm, 5),
     "hung-nvml": Fault(hang_nvml, 5),
+    "passing-xid": Fault(passing_xid, 3, arrivals=False),
+    "missing-library": Fault(missing_library, 2, arrivals=False),
     "late-driver": Fault(late_driver, 4, arrivals=False),
     "full-state-disk": Fault(fill_state_disk, 5),
     "control": Fault(control, 0, arrivals=False),

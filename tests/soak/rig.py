@@ -22,6 +22,7 @@ RESTART_LIMIT, FAULT_LIMIT = 5, 90
 PATIENCE = 180
 
 SPLIT, CARDS = 8, 8  # Room for every pod, those on their way in or out included.
+SELECTOR = {"nvidia.com/gpu.replicas": str(SPLIT)}
 GROUP_GIB = 99  # 100, less LVM's own header
 STATE_DIR, STATE_BYTES = "/var/lib/device-agent", 256 * 1024
 POD_RESOURCES = "/var/lib/kubelet/pod-resources/kubelet.sock"
@@ -50,7 +51,7 @@ class Rig:
     def __init__(self, cluster, disks, directory, random):
         self.cluster, self.directory, self.random = cluster, Path(directory), random
         self.hardware = Hardware(self.directory, disks, split=SPLIT, cards=CARDS)
-        self.workload = Workload(cluster, random)
+        self.workload = Workload(cluster, random, SELECTOR)
         self.recoveries = []
         self.reserved_gib, self.volume_gib = 10, 0
         self.lvm_gate = self.directory / "bin/gate"
@@ -76,6 +77,11 @@ class Rig:
         self.cluster.run("mount", "-t", "tmpfs", "-o", f"size={STATE_BYTES}", "state", STATE_DIR)
         self.agent.start()
         self.wait_list()
+        wait_until(
+            lambda: SELECTOR.items() <= self.cluster.node()["metadata"]["labels"].items(),
+            "the agent's labels",
+            timeout=PATIENCE,
+        )
 
     def expected(self):
         """Return how many healthy IDs each device should have while nothing is wrong."""

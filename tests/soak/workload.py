@@ -10,12 +10,14 @@ STAYING = 3
 
 
 class Workload:
-    def __init__(self, cluster, random):
+    def __init__(self, cluster, random, selector):
+        """The resident has the node selector ``selector``."""
         self.tenants = {}
         """By name: the pods that have neither ended nor been told to go."""
         self.counts = Counter()
         self._cluster = cluster
         self._random = random
+        self._selector = selector
 
     @property
     def resident(self):
@@ -42,6 +44,7 @@ class Workload:
             initContainers=[container(name, limits, "true") for name in containers[1:]],
             restartPolicy="Always" if restarts else "Never",
             nodeName=self._cluster.node_name,
+            nodeSelector={} if self.tenants else self._selector,
         )
         requests = {(name, each): count for name in containers for each, count in limits.items()}
         self.tenants[pod.name] = checks.Tenant(pod.name, pod.uid, requests, restarts, finishes)
