@@ -17,6 +17,7 @@ T = TypeVar("T")
 
 # This runs on the loop that answers kubelet. It is room for some 300 `nodeConfigs` entries.
 MAX_CHARACTERS = 65_536
+MAX_OBJECTS = 2_000  # each is checked by itself, so a list of empty ones would take 0.6 s
 
 _type_info: Callable[[Any], inspect.Type] = functools.cache(inspect.type_info)
 
@@ -25,6 +26,8 @@ def read_json(text: str, into: type[T]) -> T:
     """Raise ValueError, naming the key at fault."""
     if len(text) > MAX_CHARACTERS:
         raise ValueError(f"it has {len(text):,} characters; shorten it to {MAX_CHARACTERS:,}")
+    if text.count("{") > MAX_OBJECTS:
+        raise ValueError(f"it has over {MAX_OBJECTS:,} objects, counted by their braces; use fewer")
     try:
         document = msgspec.json.decode(text.removeprefix("\ufeff"))
     except (msgspec.DecodeError, RecursionError) as error:

@@ -164,4 +164,6 @@ def test_a_key_past_the_limit_is_refused_unread_and_the_last_good_one_stays():
     key.update({"colocation-config": '{"enable": true}'})
     assert key.update({"colocation-config": '{"nodeConfigs": [' + "{}," * 300_000})
     assert "900,017 characters; shorten it to 65,536" in key.problem
+    assert key.update({"colocation-config": json.dumps({"nodeConfigs": [{}] * 2000})})
+    assert "over 2,000 objects" in key.problem
     assert key.value.enable
