@@ -7,6 +7,7 @@ or started that has to do with HTTP or the API server, which may be waiting for 
 import asyncio
 import contextlib
 import os
+import sys
 from collections.abc import Awaitable, Callable, Mapping
 from operator import attrgetter
 from types import SimpleNamespace
@@ -21,6 +22,7 @@ from agent.config import Config
 from agent.devices.cordons import CordonBook
 from agent.devices.holders import Holders
 from agent.devices.lists import Health
+from agent.devices.model import is_driver
 from agent.devices.publisher import ListPublisher
 from agent.devices.registry import FIRST_INVENTORY_SECONDS, PluginRegistry, PluginRunner
 from agent.devices.stand_in import StandIn
@@ -48,7 +50,8 @@ REGISTRATION_SECONDS = 0.5
 KUBELET_START_SECONDS = 3
 
 # What every start needs is imported with this module, so that the loop never waits for it.
-for _build in [e.build for e in PLUGINS] + [e.build for e in CONTROLLERS if e.before_devices]:
+_ALWAYS_EARLY = [entry for entry in CONTROLLERS if entry.before_devices and not entry.of_plugin]
+for _build in [entry.build for entry in PLUGINS] + [entry.build for entry in _ALWAYS_EARLY]:
     _build.load()
 
 
@@ -184,6 +187,9 @@ class App:
         cordons = await keep("cordons", CordonBook, config.state_dir, bus, config.runtime_dir)
         holders = await keep("holders", Holders, config.state_dir, bus)
         early = [entry for entry in config.enabled_controllers() if entry.before_devices]
+        for module in {entry.build.module for entry in early} - sys.modules.keys():
+            with contextlib.suppress(Exception):  # building it will say so
+                await import_aside(module)
         loading = [await self._keep_controller(entry, config) for entry in early]
         # These two names are label values of metrics, so they stay as they are.
         self._manager = await keep(
@@ -276,6 +282,7 @@ class App:
             paths=config.paths,
             kubelet=config.kubelet,
             bus=self.bus,
+            registry=self._registry,
             metrics=self.metrics,
         )
         if down := [name for name in entry.uses if not hasattr(usable, name.partition(".")[0])]:
@@ -290,6 +297,9 @@ class App:
         return self.ready.is_set() and (self.bus.pods_in_sync.value or not draining)
 
     def _registration(self, resource: str) -> tuple[bool, str]:
+        if is_driver(resource):
+            problem = self.bus.driver_problems.value.get(resource, "starting")
+            return not problem, problem
         return self._manager.registration(resource) if self._manager else (False, "starting")
 
 

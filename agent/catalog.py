@@ -4,9 +4,12 @@ To add one, write its folder and add an entry here; `agent.manager.entries` expl
 The order is that of the configuration's keys and of the start. Plugins also register in it.
 """
 
+from functools import partial
 from operator import attrgetter
 
+from agent.controllers.claims.names import state_file
 from agent.controllers.fpga_webhook.settings import FpgaWebhookSettings
+from agent.controllers.gpu_webhook.settings import GpuWebhookSettings
 from agent.controllers.node_report.settings import NodeReportSettings
 from agent.controllers.node_resource.names import PUBLISHED_FILE
 from agent.controllers.node_resource.settings import NodeResourceSettings
@@ -46,6 +49,42 @@ PLUGINS = (
     ),
 )
 
+
+def _dra(plugin: str, requirements: str) -> tuple[ControllerEntry, ...]:
+    """The components of one plugin's DRA driver."""
+    book, claims, front_end = f"{plugin}_claim_book", f"{plugin}_claims", f"{plugin}_dra"
+    entry = partial(
+        ControllerEntry,
+        of_plugin=plugin,
+        runs_if=lambda settings: settings.uses_dra,
+        kept_by_state_file=state_file(plugin),
+    )
+    return (
+        entry(
+            name=book,
+            build=Lazy("agent.controllers.claims.book:ClaimBook"),
+            uses=("settings.driver", "paths", "bus"),
+            before_devices=True,
+        ),
+        entry(
+            name=claims,
+            build=Lazy("agent.controllers.claims.controller:ClaimController"),
+            uses=(book, "registry", "cluster", "kubelet.root_dir", "bus"),
+        ),
+        entry(
+            name=front_end,
+            build=Lazy("agent.kubelet.dra.driver:DraDriver"),
+            uses=("settings.driver", claims, "kubelet.root_dir", "metrics"),
+        ),
+        entry(
+            name=f"{plugin}_slices",
+            build=Lazy("agent.controllers.resource_slices.controller:SlicePublisher"),
+            uses=(book, claims, front_end, "cluster", "bus", "metrics"),
+            requirements=Lazy(f"agent.controllers.resource_slices.manifests:{requirements}"),
+        ),
+    )
+
+
 CONTROLLERS = (
     ControllerEntry(
         name="allocations",
@@ -75,6 +114,8 @@ CONTROLLERS = (
         requirements=Lazy("agent.controllers.pod_report.manifests:requirements"),
         can_do_without=("cluster",),
     ),
+    *_dra("vgpu", "gpu_requirements"),
+    *_dra("fpga", "fpga_requirements"),
     ControllerEntry(
         name="node_annotations",
         build=Lazy("agent.controllers.node_annotations:NodeAnnotations"),
@@ -147,6 +188,13 @@ CONTROLLERS = (
         build=Lazy("agent.webhooks.server:WebhookServer"),
         uses=("settings", "metrics"),
         on_demand=True,
+    ),
+    ControllerEntry(
+        name="gpu_webhook",
+        settings=GpuWebhookSettings,
+        build=Lazy("agent.controllers.gpu_webhook.controller:GpuWebhook"),
+        uses=("settings", "cluster", "webhook_server"),
+        requirements=Lazy("agent.controllers.gpu_webhook.manifests:requirements"),
     ),
     ControllerEntry(
         name="sgx_webhook",

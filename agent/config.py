@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -102,12 +103,13 @@ class Config(Section, frozen=True):
 
     def enabled_controllers(self) -> list[ControllerEntry]:
         """The controllers that run, with those that run on demand before their users."""
+        stored = cache(lambda name: bool(name) and os.path.lexists(self.state_dir / name))
         chosen = [
             entry
             for entry in CONTROLLERS
-            if not entry.on_demand and entry.runs_if(self.settings_of(entry))
-            if not entry.needs_state_file
-            or os.path.lexists(self.state_dir / entry.needs_state_file)
+            if not entry.on_demand
+            if entry.runs_if(self.settings_of(entry)) or stored(entry.kept_by_state_file)
+            if not entry.needs_state_file or stored(entry.needs_state_file)
         ]
         used = {name for entry in chosen for name in entry.uses}
         return [entry for entry in CONTROLLERS if entry.on_demand and entry.name in used] + chosen

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 AREAS = (
-    *("race", "footprint", "large_inputs", "vgpu", "lvm", "volumes", "fpga"),
+    *("race", "footprint", "large_inputs", "vgpu", "dra", "lvm", "volumes", "fpga"),
     *("node_resource", "qos", "operator", "commands", "fleet"),
 )
 

@@ -66,6 +66,10 @@ PODS = Kind("", "v1", "Pod", "pods")
 DAEMON_SETS = Kind("apps", "v1", "DaemonSet", "daemonsets")
 CSI_DRIVERS = Kind("storage.k8s.io", "v1", "CSIDriver", "csidrivers")
 LEASES = Kind("coordination.k8s.io", "v1", "Lease", "leases")
+DEVICE_CLASSES = Kind("resource.k8s.io", "v1", "DeviceClass", "deviceclasses")
+RESOURCE_CLAIMS = Kind("resource.k8s.io", "v1", "ResourceClaim", "resourceclaims")
+CLAIM_TEMPLATES = Kind("resource.k8s.io", "v1", "ResourceClaimTemplate", "resourceclaimtemplates")
+RESOURCE_SLICES = Kind("resource.k8s.io", "v1", "ResourceSlice", "resourceslices")
 ACCESS_REVIEWS = Kind(
     "authorization.k8s.io", "v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews"
 )

@@ -71,9 +71,30 @@ class PodMeta(Meta, frozen=True):
     owner_references: tuple[Owner, ...] = ()
 
 
+class PodClaim(Record, frozen=True):
+    """A ResourceClaim as a pod's spec, its status or one of its containers names it."""
+
+    name: str = ""
+    resource_claim_name: str = ""
+    request: str = ""
+
+
+class RequestMapping(Record, frozen=True):
+    container_name: str = ""
+    request_name: str = ""
+
+
+class ExtendedClaim(Record, frozen=True):
+    """The claim that the scheduler has made for a pod's plain limits."""
+
+    resource_claim_name: str = ""
+    request_mappings: tuple[RequestMapping, ...] = ()
+
+
 class Resources(Record, frozen=True):
     requests: dict[str, str] = {}
     limits: dict[str, str] = {}
+    claims: tuple[PodClaim, ...] = ()
 
 
 class Container(Record, frozen=True):
@@ -116,6 +137,7 @@ class PodSpec(Record, frozen=True):
     resources: Resources = Resources()
     node_selector: dict[str, str] = {}
     affinity: Affinity = Affinity()
+    resource_claims: tuple[PodClaim, ...] = ()
 
 
 class PodStatus(Record, frozen=True):
@@ -124,6 +146,8 @@ class PodStatus(Record, frozen=True):
     start_time: datetime | None = None
     reason: str = ""
     message: str = ""
+    resource_claim_statuses: tuple[PodClaim, ...] = ()
+    extended_resource_claim_status: ExtendedClaim = ExtendedClaim()
 
 
 class Pod(Record, frozen=True):
@@ -149,10 +173,15 @@ class Condition(Record, frozen=True):
     last_transition_time: datetime | None = None
 
 
+class NodeInfo(Record, frozen=True):
+    kubelet_version: str = ""
+
+
 class NodeStatus(Record, frozen=True):
     capacity: dict[str, str] = {}
     allocatable: dict[str, str] = {}
     conditions: tuple[Condition, ...] = ()
+    node_info: NodeInfo = NodeInfo()
 
 
 class Node(Record, frozen=True):

@@ -65,5 +65,6 @@ class Holders:
             for device_list in self._bus.device_lists.value.values()
             for state in device_list.states
             for allocation in state.allocations
+            if not allocation.claim
             if mark(device_list.plugin, allocation.resource) not in allocation.answer.annotations
         )

@@ -10,7 +10,7 @@ Two promises are kept here, for every plugin and even while one is down:
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from enum import IntEnum
 
 from msgspec import Struct
@@ -93,13 +93,15 @@ def derive_lists(
     never_came: Callable[[str], bool] = lambda _name: False,
     leaving: Collection[str] = (),
     unknown: str = "",
+    in_slices: Set[str] = frozenset(),
 ) -> dict[str, DeviceList]:
-    """Work out one plugin's device lists, by resource.
+    """Work out one plugin's device lists, by resource. A DRA driver counts as one more resource.
 
     `allocations` are the plugin's own. `serves` says whether the settings still name a resource,
     and `awaited` whether a device that is not in the inventory may yet appear. Of one that is not
     awaited, `never_came` says whether it has been missing since before kubelet started. `leaving`
     has the UIDs of pods that are being deleted. `unknown` is why nothing may be given out yet.
+    `in_slices` are the devices that a ResourceSlice may still offer.
     """
     if inventory.standby:
         return {}
@@ -124,6 +126,8 @@ def derive_lists(
             for name in (*names, device.parent)
         )
         drain = "cordoned" if cordoned else _why_drain(device, own, serves)
+        if not (drain or device.claimable or in_slices.isdisjoint(names)):
+            drain = f"becomes {device.resource} once it has left its ResourceSlice"
         state = _state_of(device, own, drain or unknown, cordoned)
         for resource in {device.resource, *(each.allocation.resource for each in own)}:
             states[resource].append(state)
@@ -198,6 +202,8 @@ def _why_drain(device: Device, shares: Sequence[_Held], serves: Callable[[str], 
             return f"held as {resource}; becomes {device.resource} when its holders end"
         if not serves(resource):
             return f"{resource} is no longer served; it goes when its holders end"
+        if each.allocation.claim and not each.allocation.claim.prepared:
+            continue  # only Prepare records a partitioning
         if terms != device.terms and not device.carried.issuperset(each.share.ids):
             was = f"as {terms}" if terms else "under another plugin's partitioning"
             return f"held {was}; becomes {device.terms} when its holders end"

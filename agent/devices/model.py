@@ -5,6 +5,48 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 
+class Driver(Struct, frozen=True):
+    """The DRA driver of one plugin. Its name is the `resource` of the devices that it serves."""
+
+    name: str
+    plugin: str
+
+
+def is_driver(resource: str) -> bool:
+    """The name of an extended resource always has a slash, and a driver's never."""
+    return "/" not in resource
+
+
+class Version(Struct, frozen=True):
+    semver: str
+
+
+Attribute = str | int | Version
+
+
+class Capacity(Struct, frozen=True):
+    """An amount that a device has. The last three fields say how claims share it, if they do."""
+
+    value: int
+    in_bytes: bool = False
+    default: int | None = None
+    """What a claim gets that does not say."""
+    step: int | None = None
+    """What requests are rounded up to, and the least that one gets."""
+    most: int | None = None
+
+
+class Claimable(Struct, frozen=True, kw_only=True):
+    """How each ID of a device appears in a ResourceSlice."""
+
+    names: Mapping[str, str]
+    """A DNS label that outlasts a reboot, by ID."""
+    attributes: Mapping[str, Attribute]
+    capacity: Mapping[str, Capacity] = {}
+    shareable: bool = False
+    """Several claims may each have a part of its capacity."""
+
+
 class Device(Struct, frozen=True, kw_only=True):
     """One physical device (a GPU, a pool, a card or its port) as the settings partition it.
 
@@ -41,6 +83,8 @@ class Device(Struct, frozen=True, kw_only=True):
     """What an `uncordon` of it would clear."""
     parent: str = ""
     """The device that it is a part of, whose cordon covers it too."""
+    claimable: Claimable | None = None
+    """Set if claims get it, through DRA. Its `resource` is then the driver's name."""
 
     @property
     def names(self) -> set[str]:
@@ -83,6 +127,16 @@ class ContainerEdits(Struct, frozen=True, kw_only=True):
     cdi_devices: tuple[str, ...] = ()
 
 
+class ClaimUse(Struct, frozen=True, kw_only=True):
+    """The ResourceClaim that an allocation comes from."""
+
+    uid: str
+    name: str
+    prepared: bool
+    amounts: Mapping[str, Mapping[str, int]] = {}
+    """Its part of each shareable device's capacities, by ID."""
+
+
 class Allocation(Struct, frozen=True, kw_only=True):
     """The IDs of one resource that one container holds.
 
@@ -98,6 +152,7 @@ class Allocation(Struct, frozen=True, kw_only=True):
     namespace: str = ""
     pod: str = ""
     """Empty, like `namespace`, until kubelet or the API server has named the pod."""
+    claim: ClaimUse | None = None
 
 
 class DeviceShare(Struct, frozen=True, kw_only=True):

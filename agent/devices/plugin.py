@@ -1,10 +1,12 @@
 """What a plugin is. It knows devices; sockets, gRPC and retries belong to the front ends."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol, runtime_checkable
+from typing import Literal, Protocol, runtime_checkable
 
 from agent.devices.model import Allocation, ContainerEdits, DeviceShare, Inventory
 from agent.settings.types import Section
+
+FrontEnd = Literal["devicePlugin", "dra"]
 
 
 class PluginSection(Section, frozen=True):

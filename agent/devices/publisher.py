@@ -11,7 +11,7 @@ import structlog
 from agent.aio.topic import Topic, Wakeup, subscribe
 from agent.devices.grace import HardwareGrace
 from agent.devices.lists import DeviceList, derive_lists, owns
-from agent.devices.model import Allocation, Inventory
+from agent.devices.model import Allocation, Inventory, is_driver
 from agent.devices.plugin import Plugin, Sized
 from agent.devices.registry import PluginRegistry, PluginRunner
 from agent.devices.size import too_many_ids
@@ -66,6 +66,7 @@ class ListPublisher:
         warnings = (
             too_many_ids(resource, each.capacity, self._remedy_for_size(each))
             for resource, each in self._bus.device_lists.value.items()
+            if not is_driver(resource)
         )
         return Report(warnings=tuple(filter(None, warnings)))
 
@@ -76,7 +77,7 @@ class ListPublisher:
     def _shared_inputs(self) -> tuple[Topic[Any], ...]:
         bus = self._bus
         holders = bus.allocations, bus.allocations_known, bus.leaving, bus.former_holders
-        return *holders, bus.cordons, bus.cordons_known
+        return *holders, bus.claims, bus.cordons, bus.cordons_known
 
     async def _load_grace(self, changed: Wakeup) -> None:
         await self._grace.load(before_kubelet=self._bus.kubelet.value is None)
@@ -122,18 +123,21 @@ class ListPublisher:
 
         # A plugin's name never means another plugin's device. That has a qualified name.
         cordons = bus.cordons.value.names - (bus.inventories.value.keys() - {plugin.name})
+        claims = bus.claims_of(plugin.name)
         derive = partial(
             derive_lists,
             cordons=cordons,
             awaited=partial(self._grace.is_awaited, looked=not inventory.pending),
             never_came=self._grace.never_came,
             leaving=bus.leaving.value,
-            unknown=self._unknown(),
+            unknown=self._unknown() or claims.unknown,
+            in_slices=claims.in_slices,
         )
-        allocations = list(filter(is_its, bus.allocations.value))
+        allocations = [*filter(is_its, bus.allocations.value), *claims.allocations]
         failure = self._registry.failures.pop(plugin.name, None)
         try:
             allocations = [a for a in bus.allocations.value if is_its(a) or serves(a.resource)]
+            allocations += claims.allocations
             return derive(plugin, inventory, allocations, serves=serves)
         except Exception as error:
             why = self._registry.failures[plugin.name] = describe(error)

@@ -26,6 +26,17 @@ class Holder(Struct, frozen=True, order=True, rename="camel"):
     pod_uid: str
 
 
+class Claims(Struct, frozen=True):
+    """What one plugin's DRA driver has given out, or may be giving out."""
+
+    allocations: tuple[Allocation, ...] = ()
+    """Of the prepared claims, and of the allocated claims of this node's pods."""
+    in_slices: frozenset[str] = frozenset()
+    """The devices that the scheduler may still find in a ResourceSlice."""
+    unknown: str = ""
+    """Why nothing may be given out, while it is not known what claims hold."""
+
+
 class KubeletStart(Struct, frozen=True):
     """One life of kubelet, known by its registration socket."""
 
@@ -41,6 +52,12 @@ class Bus:
 
         self.allocations: Topic[tuple[Allocation, ...]] = Topic(())
         """From `allocations`: what live pods hold, of any plugin's resources."""
+
+        self.claims: Topic[Mapping[str, Claims]] = Topic({})
+        """From each plugin's claim book, by the plugin's name. Empty without DRA."""
+
+        self.driver_problems: Topic[Mapping[str, str]] = Topic({})
+        """From each driver's slice publisher, by driver: why no pod can get its devices, or ""."""
 
         self.allocations_known: Topic[bool] = Topic(True)
         """From `allocations`. False until kubelet has told us who holds what."""
@@ -89,3 +106,12 @@ class Bus:
 
         self.node_annotations: Topic[Mapping[str, str] | None] = Topic(None)
         """From our Node. None until the API server has answered."""
+
+    def claims_of(self, plugin: str) -> Claims:
+        return self.claims.value.get(plugin) or Claims()
+
+    def held(self) -> tuple[Allocation, ...]:
+        """The allocations of every front end. They change with `allocations` and `claims`."""
+        return sum(
+            (each.allocations for each in self.claims.value.values()), self.allocations.value
+        )

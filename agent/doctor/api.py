@@ -10,8 +10,16 @@ from agent.aio.threads import in_thread
 from agent.cluster import credentials, identity
 from agent.cluster.client import Client, connect
 from agent.cluster.errors import ApiError, ForbiddenError, NoCredentialsError, NotFoundError
-from agent.cluster.kinds import CSI_DRIVERS, NODES, PODS, Json, Kind
-from agent.cluster.runtime.manifests import Requirements, Rule
+from agent.cluster.kinds import (
+    CSI_DRIVERS,
+    NODES,
+    PODS,
+    RESOURCE_CLAIMS,
+    RESOURCE_SLICES,
+    Json,
+    Kind,
+)
+from agent.cluster.runtime.manifests import Requirements, Rule, too_old
 from agent.config import Config
 from agent.manager.findings import Check, Finding
 
@@ -70,6 +78,9 @@ async def _ask(
     if kubelet_node not in (None, node):
         text = f"{found.source} is for Node {kubelet_node!r}, and nodeName is {node!r}"
         findings.append(api.problem(text, "take nodeName out of the configuration"))
+    version = info.get("kubeletVersion", "")
+    lacking = (too_old(key, minor, version) for key, minor in requirements.oldest_minors.items())
+    findings += map(api.problem, filter(None, lacking))
     rules = [rule for rule in requirements.rules if not rule.optional]
     if kubelet_node and not _serves_all_nodes(config):
         rules = _as_kubelet(rules, kubelet_node)
@@ -88,8 +99,7 @@ async def _ask(
             text = f"the cluster lacks the CSIDriver {name}, so no pod gets a volume; run {_APPLY}"
             findings.append(api.problem(text))
     good = api.ok(f"{found.server} allows all that is needed, with {found.source}")
-    versions = info.get("kubeletVersion", ""), info.get("containerRuntimeVersion", "")
-    return Seen(findings or [good], *versions)
+    return Seen(findings or [good], version, info.get("containerRuntimeVersion", ""))
 
 
 def _serves_all_nodes(config: Config) -> bool:
@@ -97,11 +107,11 @@ def _serves_all_nodes(config: Config) -> bool:
 
 
 def _as_kubelet(rules: Sequence[Rule], node: str) -> list[Rule]:
-    """A kubelet may always watch its own pods, and may touch only its own Node."""
+    """A kubelet always has its own pods, claims and slices, and may touch only its own Node."""
     return [
         Rule(NODES, rule.verbs, rule.subresource, names=(node,)) if rule.kind == NODES else rule
         for rule in rules
-        if rule.kind != PODS or rule.namespace
+        if rule.kind not in (PODS, RESOURCE_CLAIMS, RESOURCE_SLICES) or rule.namespace
     ]
 
 

@@ -66,13 +66,18 @@ class Store(Generic[T]):
 
     async def save(self, value: T) -> None:
         """Raise `StoreError` if the disk refuses, or if the file is not ours to replace."""
+        content = msgspec.json.encode({"version": self._version, "data": value}, order="sorted")
+        await self._change(lambda: write_atomically(self.path, content, mode=0o600))
+
+    async def remove(self) -> None:
+        """Raise as `save` does."""
+        await self._change(lambda: self.path.unlink(missing_ok=True))
+
+    async def _change(self, change: Callable[[], object]) -> None:
         if self._keep_because:
             raise StoreError(f"{self.path} is left alone: {self._keep_because}")
-        content = msgspec.json.encode({"version": self._version, "data": value}, order="sorted")
         try:
-            await self._executor.call(
-                lambda: write_atomically(self.path, content, mode=0o600), deadline=DEADLINE_SECONDS
-            )
+            await self._executor.call(change, deadline=DEADLINE_SECONDS)
         except OSError as error:
             raise StoreError(
                 f"cannot write {self.path}: {_cause(error)}; free or repair that file system"

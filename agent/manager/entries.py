@@ -69,11 +69,14 @@ class ControllerEntry(Struct, frozen=True, kw_only=True):
     """Whether these settings switch it on."""
     needs_state_file: str = ""
     """It runs only if `stateDir` has this file, as it finishes what an earlier run began."""
+    kept_by_state_file: str = ""
+    """It also runs while `stateDir` has this file, as pods still need what the file records."""
     build: Lazy
     """The component, built from what `uses` names."""
     uses: tuple[str, ...]
-    """`settings`, `paths`, `kubelet` (that section), `bus`, `metrics`, `cluster`, another
-    controller's name, or an attribute of one of these. A reload restarts it if one has changed."""
+    """`settings`, `paths`, `kubelet` (that section), `bus`, `registry`, `metrics`, `cluster`,
+    another controller's name, or an attribute of one of these. A reload restarts it if one has
+    changed."""
     before_devices: bool = False
     """It starts before the plugins, which wait briefly for its event `loaded`."""
     for_devices: bool = False

@@ -43,6 +43,12 @@ async def rehearse(config: Config, running: Config, status: Status) -> list[Reso
                     await keep("cordons", CordonBook, paths.state_dir, bus, paths.runtime_dir)
                 ).loaded.wait()
                 await (await keep("holders", Holders, paths.state_dir, bus)).loaded.wait()
+                for early in running.enabled_controllers():
+                    if early.before_devices and early.of_plugin:  # a DRA driver's claims
+                        driver = running.settings_of(early).driver
+                        await (
+                            await keep(early.name, early.build, driver, paths, bus)
+                        ).loaded.wait()
                 grace = config.kubelet.hardware_grace
                 lists = await keep("lists", ListPublisher, paths.runtime_dir, grace, registry, bus)
                 runners = []

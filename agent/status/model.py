@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent.devices.lists import DeviceList, DeviceState, Health
 from agent.devices.model import Allocation
@@ -28,6 +29,12 @@ class HolderStatus(_Shown, frozen=True):
     pod_uid: str
     container: str
     count: int
+    claim: str = ""
+    """The ResourceClaim through which it has the device, in the pod's namespace."""
+    amounts: dict[str, int] = {}
+    """The claim's part of a shared device, by capacity. `memory` is in bytes."""
+    preparing: bool = False
+    """Kubelet has not had the claim prepared yet."""
 
 
 class DeviceStatus(_Shown, frozen=True):
@@ -40,6 +47,9 @@ class DeviceStatus(_Shown, frozen=True):
     capacity: int
     held: int
     holders: tuple[HolderStatus, ...]
+    amounts: dict[str, int] = {}
+    """What claims can share of it, by capacity."""
+    claimed: dict[str, int] = {}
 
 
 class ResourceStatus(_Shown, frozen=True):
@@ -110,6 +120,9 @@ def describe_resource(device_list: DeviceList, *, registered: bool, problem: str
 def _describe_device(state: DeviceState, device_list: DeviceList) -> DeviceStatus:
     device, allocations = state.device, _allocations(state, device_list)
     held = len(_ids(allocations))
+    shared = device.claimable.capacity if device.claimable and device.claimable.shareable else {}
+    amounts = {name: capacity.value for name, capacity in shared.items()}
+    by_claim = {a.claim.uid: a.claim.amounts.get(a.ids[0], amounts) for a in allocations if a.claim}
     return DeviceStatus(
         name=device.name,
         description=device.description,
@@ -119,11 +132,18 @@ def _describe_device(state: DeviceState, device_list: DeviceList) -> DeviceStatu
         cordoned=state.cordoned,
         capacity=max(len(device.ids) + len(device.withheld), held),
         held=held,
-        holders=tuple(
-            HolderStatus(a.namespace, a.pod, a.pod_uid, a.container, len(a.ids))
-            for a in allocations
-        ),
+        holders=tuple(map(_describe_holder, allocations)),
+        amounts=amounts,
+        claimed={name: sum(each.get(name, 0) for each in by_claim.values()) for name in amounts},
     )
+
+
+def _describe_holder(held: Allocation) -> HolderStatus:
+    holder = HolderStatus(held.namespace, held.pod, held.pod_uid, held.container, len(held.ids))
+    if not (claim := held.claim):
+        return holder
+    amounts = dict(claim.amounts.get(held.ids[0], {}))
+    return replace(holder, claim=claim.name, amounts=amounts, preparing=not claim.prepared)
 
 
 def _allocations(state: DeviceState, device_list: DeviceList) -> list[Allocation]:

@@ -160,7 +160,7 @@ class Overview:
             states.items(),
         )
         held: Counter[tuple[str, ...]] = Counter()
-        for each in self._bus.allocations.value:
+        for each in self._bus.held():
             if each.resource in device_lists:
                 pod = each.pod or each.pod_uid
                 held[each.resource, each.namespace, pod, each.container] += len(each.ids)

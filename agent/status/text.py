@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from agent.quantity import format_bytes
 from agent.status.model import (
     ComponentStatus,
     DeviceStatus,
@@ -35,7 +36,7 @@ def render_status(status: Status, *, colour: bool = False, every_holder: bool = 
 
 def name_holder(holder: HolderStatus) -> str:
     pod = f"{holder.namespace}/{holder.pod}" if holder.pod else f"pod {holder.pod_uid}"
-    return f"{pod} ({holder.container})"
+    return f"{pod} ({holder.container})" if holder.pod_uid else "no container"
 
 
 def _heading(status: Status) -> Iterator[Line]:
@@ -80,10 +81,13 @@ def _device(device: DeviceStatus, width: int, every_holder: bool) -> Iterator[Li
     style = _HEALTH_STYLES[device.health]
     word = "cordoned" if device.cordoned and device.health == "draining" else device.health
     about = ", ".join(filter(None, (device.description, device.terms)))
+    parts = (
+        f"{_amount(n, device.claimed[n])}/{_amount(n, v)} {n}" for n, v in device.amounts.items()
+    )
     yield [
         f"  {device.name:{width}}  ",
         (f"{word:9}", style),
-        f"  {device.held}/{device.capacity} held  ",
+        f"  {', '.join(parts) or f'{device.held}/{device.capacity}'} held  ",
         (about, "faint"),
     ]
     if device.reason not in ("", word):
@@ -91,9 +95,19 @@ def _device(device: DeviceStatus, width: int, every_holder: bool) -> Iterator[Li
     holders = sorted(device.holders, key=lambda holder: (-holder.count, name_holder(holder)))
     shown = holders if every_holder else holders[:HOLDERS_SHOWN]
     for holder in shown:
-        yield [f"    - {name_holder(holder)}: {holder.count}"]
+        yield [f"    - {name_holder(holder)}: {_holding(holder)}"]
     if hidden := len(holders) - len(shown):
         yield [(f"    - and {hidden} more; --all lists them", "faint")]
+
+
+def _holding(holder: HolderStatus) -> str:
+    parts = [f"{_amount(name, value)} {name}" for name, value in holder.amounts.items() if value]
+    claim = [f"claim {holder.claim}", *(["not prepared"] if holder.preparing else [])]
+    return ", ".join([*(parts or [str(holder.count)]), *(claim if holder.claim else [])])
+
+
+def _amount(capacity: str, value: int) -> str:
+    return format_bytes(value) if capacity == "memory" else str(value)
 
 
 def _plugins(status: Status) -> Iterator[Line]:

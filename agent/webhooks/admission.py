@@ -1,7 +1,7 @@
 """The AdmissionReview envelope: a reviewer gets a `Request`, and gives an `AdmissionResponse`."""
 
 import base64
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import msgspec
 
@@ -29,6 +29,7 @@ class Request(Record, frozen=True):
     name: str = ""
     object: msgspec.Raw = _NULL
     old_object: msgspec.Raw = _NULL
+    dry_run: bool = False
 
     @property
     def has_object(self) -> bool:
@@ -49,7 +50,8 @@ class AdmissionResponse(msgspec.Struct, frozen=True, kw_only=True):
         return "patched" if self.patch else "allowed"
 
 
-Reviewer = Callable[[Request], AdmissionResponse]
+Reviewer = Callable[[Request], AdmissionResponse | Awaitable[AdmissionResponse]]
+"""It decides from memory. It returns an awaitable only for a side effect, with a deadline."""
 
 
 class _Review(Record, frozen=True):

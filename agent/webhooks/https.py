@@ -3,7 +3,7 @@
 import asyncio
 import ssl
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -24,12 +24,20 @@ LIMITS = Limits(
 # A review that took longer is followed by a pause as long, which leaves the loop to kubelet.
 SLOW_REVIEW_SECONDS = 0.005
 
+Answer = tuple[int, bytes]
+"""A status and a body."""
+
 
 @asynccontextmanager
 async def serve(
-    address: Address, context: ssl.SSLContext, answer: Callable[[str, bytes], tuple[int, bytes]]
+    address: Address,
+    context: ssl.SSLContext,
+    answer: Callable[[str, bytes], Answer | Awaitable[Answer]],
 ) -> AsyncIterator[int]:
-    """Answer POSTs with `answer(path, body)`, which gives a status and a body. Yields the port."""
+    """Answer POSTs with `answer(path, body)`, one at a time, and yield the port.
+
+    An answer that must be awaited holds up no other.
+    """
     listener, reviewing = Listener(LIMITS), asyncio.Lock()
 
     async def on_answer(request: web.Request, _response: web.StreamResponse) -> None:
@@ -46,9 +54,10 @@ async def serve(
             raise web.HTTPRequestTimeout from None
         async with reviewing:
             began = time.monotonic()
-            status, reply = answer(request.path, body)
+            outcome = answer(request.path, body)
             took = time.monotonic() - began
             await asyncio.sleep(took if took > SLOW_REVIEW_SECONDS else 0)
+        status, reply = outcome if isinstance(outcome, tuple) else await outcome
         content_type = "application/json" if status == 200 else "text/plain"
         return web.Response(status=status, body=reply, content_type=content_type)
 

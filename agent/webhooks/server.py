@@ -7,7 +7,7 @@ Without a certificate in the settings the server stays off; one that is not ther
 import asyncio
 import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 
@@ -21,13 +21,14 @@ from agent.telemetry.metrics import Metrics
 from agent.tls import x509
 from agent.tls.serving import CertificateError, ServingCertificate
 from agent.webhooks import admission
-from agent.webhooks.admission import AdmissionResponse, Reviewer
+from agent.webhooks.admission import AdmissionResponse, Request, Reviewer
 from agent.webhooks.settings import WebhookServerSettings
 
 log = structlog.get_logger()
 
 RELOAD_SECONDS = 1.0
 EXPIRY_WARNING = timedelta(days=30)
+FAILED = AdmissionResponse(refusal="device-agent failed to review this; its log says why")
 
 
 class WebhookServer:
@@ -117,7 +118,7 @@ class WebhookServer:
             log.info("webhook certificate loaded", expires=str(expiry))
         return context
 
-    def _answer(self, path: str, body: bytes) -> tuple[int, bytes]:
+    def _answer(self, path: str, body: bytes) -> tuple[int, bytes] | Awaitable[tuple[int, bytes]]:
         if path not in self._reviewers:
             return 404, b"no enabled controller of this agent serves that path\n"
         began = time.perf_counter()
@@ -128,16 +129,29 @@ class WebhookServer:
             return 400, f"not an AdmissionReview: {error}\n".encode()
         try:
             decision = admission.refuse_if_too_large(body) or self._reviewers[path](request)
-            outcome = decision.outcome
         except Exception:
+            return self._reply(path, request, None, began)
+        if isinstance(decision, AdmissionResponse):
+            return self._reply(path, request, decision, began)
+        return asyncio.ensure_future(self._reply_later(path, request, decision, began))
+
+    async def _reply_later(
+        self, path: str, request: Request, decision: Awaitable[AdmissionResponse], began: float
+    ) -> tuple[int, bytes]:
+        try:
+            return self._reply(path, request, await decision, began)
+        except Exception:
+            return self._reply(path, request, None, began)
+
+    def _reply(
+        self, path: str, request: Request, decision: AdmissionResponse | None, began: float
+    ) -> tuple[int, bytes]:
+        """Without a `decision`, the reviewer has raised the exception that is being handled."""
+        if decision is None:
             log.exception(
                 "review failed", path=path, namespace=request.namespace, name=request.name
             )
-            decision = AdmissionResponse(
-                refusal="device-agent failed to review this; its log says why"
-            )
-            outcome = "error"
-        answer = admission.encode_response(request, decision)
-        self._reviews.labels(path, outcome).inc()
+        answer = admission.encode_response(request, decision or FAILED)
+        self._reviews.labels(path, decision.outcome if decision else "error").inc()
         self._durations.labels(path).observe(time.perf_counter() - began)
         return 200, answer

@@ -42,3 +42,5 @@ with tempfile.TemporaryDirectory(dir="/tmp") as root:
     imported = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     loaded = {entry.name for entry in CONTROLLERS if entry.build.module in imported}
     assert loaded == {"allocations", "pods", "pod_report", "node_annotations", "node_report"}
+    of_dra = [name for name in imported if "claim" in name or ".dra" in name]
+    assert sorted(of_dra) == ["agent.controllers.claims", "agent.controllers.claims.names"]

@@ -6,6 +6,7 @@ ServiceAccount and one group, so either a token or a client certificate can carr
 """
 
 import base64
+import re
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
@@ -45,6 +46,7 @@ class Webhook(msgspec.Struct, frozen=True):
     match_conditions: dict[str, str] = {}  # name -> CEL expression
     failure_policy: Literal["Fail", "Ignore"] = "Fail"
     """What becomes of a request while no agent answers."""
+    side_effects: Literal["None", "NoneOnDryRun"] = "None"
 
 
 class Requirements(msgspec.Struct, frozen=True):
@@ -53,14 +55,35 @@ class Requirements(msgspec.Struct, frozen=True):
     webhooks: tuple[Webhook, ...] = ()
     objects: tuple[Json, ...] = ()
     """Any others, to be applied as they stand."""
+    oldest_minors: dict[str, int] = {}
+    """The Kubernetes 1.x that a setting needs, by that setting."""
 
     def __add__(self, other: "Requirements") -> "Requirements":
         rules = tuple(dict.fromkeys(self.rules + other.rules))
         objects = self.objects + tuple(each for each in other.objects if each not in self.objects)
-        return Requirements(rules, self.crds + other.crds, self.webhooks + other.webhooks, objects)
+        crds, webhooks = self.crds + other.crds, self.webhooks + other.webhooks
+        return Requirements(
+            rules, crds, webhooks, objects, self.oldest_minors | other.oldest_minors
+        )
 
 
 WATCH = ("list", "watch")
+
+
+def minor_version(version: str) -> int | None:
+    """Read the 34 in `v1.34.3`."""
+    found = re.match(r"v?1\.(\d+)", version)
+    return int(found[1]) if found else None
+
+
+def too_old(setting: str, oldest_minor: int, version: str) -> str:
+    """Say that a setting cannot work with this version of kubelet, or return ""."""
+    if (minor_version(version) or oldest_minor) >= oldest_minor:
+        return ""
+    return (
+        f"`{setting}` needs Kubernetes 1.{oldest_minor}, and this node has {version}; "
+        "upgrade, or take that setting out"
+    )
 
 
 def event_rule(namespace: str = "default") -> Rule:
@@ -173,7 +196,7 @@ def _webhook(hook: Webhook, url: str, authority: bytes) -> Json:
         "admissionReviewVersions": ["v1"],
         "clientConfig": client,
         "failurePolicy": hook.failure_policy,
-        "sideEffects": "None",
+        "sideEffects": hook.side_effects,
         "timeoutSeconds": WEBHOOK_TIMEOUT_SECONDS,
         "rules": [
             {

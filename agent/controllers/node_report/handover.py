@@ -14,6 +14,7 @@ import structlog
 from agent.cluster.records import Node, Pod
 from agent.cluster.runtime.informer import Informer
 from agent.controllers.node_report import plan
+from agent.devices.model import is_driver
 from agent.devices.topics import Bus
 
 log = structlog.get_logger()
@@ -31,7 +32,7 @@ POLL_SECONDS = 0.01
 class Handover:
     def __init__(self, nodes: Informer[Node], pods: Informer[Pod], bus: Bus) -> None:
         self._nodes, self._pods, self._bus = nodes, pods, bus
-        self._none_left = dict.fromkeys(bus.device_lists.value, 0)
+        self._none_left = {name: 0 for name in bus.device_lists.value if not is_driver(name)}
         self._began = self._disturbed_at = self._pod_seen_at = time.monotonic()
 
     async def run(self, close_node: Callable[[], None]) -> None:

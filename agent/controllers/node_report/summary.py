@@ -9,6 +9,7 @@ from agent import __version__
 from agent.cluster.summary import MAX_BYTES, ResourceSummary, Summary, Why
 from agent.devices.cordons import MAX_REASON_CHARACTERS
 from agent.devices.lists import DeviceList, DeviceState, Health, qualified
+from agent.devices.model import is_driver
 from agent.devices.topics import Cordons
 from agent.status.model import describe_resource
 from agent.status.terminal import printable
@@ -53,7 +54,7 @@ def _resource(device_list: DeviceList, cordons: Cordons) -> ResourceSummary:
         free=status.free,
         unhealthy=sum(each.capacity for each in status.devices if each.health == "unhealthy"),
         cordoned=sum(each.capacity for each in status.devices if each.cordoned),
-        listed=status.healthy,
+        listed=0 if is_driver(status.name) else status.healthy,
         why=tuple(sorted(whys, key=lambda why: why.state == "withheld")),
     )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from agent.aio.topic import Topic, subscribe
 from agent.devices.lists import DeviceList
+from agent.devices.model import is_driver
 from agent.devices.registry import PluginRegistry
 from agent.devices.topics import Bus, KubeletStart
 from agent.host.lock import NodeLock
@@ -59,7 +60,7 @@ class DevicePluginManager:
     async def settle(self) -> None:
         """Wait until each resource on offer has registered, or has failed to."""
         async for served in self._served:
-            if served.issuperset(self._bus.device_lists.value):
+            if served.issuperset(self._lists()):
                 break
         for endpoint in list(self._endpoints.values()):
             await endpoint.tried.wait()
@@ -77,7 +78,11 @@ class DevicePluginManager:
     def _held_first(self) -> list[tuple[str, DeviceList]]:
         """The order of registration. A starting kubelet fails only the holders of a late list."""
         held = {allocation.resource for allocation in self._bus.allocations.value}
-        return sorted(self._bus.device_lists.value.items(), key=lambda item: item[0] not in held)
+        return sorted(self._lists().items(), key=lambda item: item[0] not in held)
+
+    def _lists(self) -> dict[str, DeviceList]:
+        device_lists = self._bus.device_lists.value
+        return {name: each for name, each in device_lists.items() if not is_driver(name)}
 
     def _sweep(self, plugin: str) -> None:
         """Remove the sockets that an agent left when it was killed."""

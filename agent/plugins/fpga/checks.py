@@ -1,20 +1,18 @@
 """What `doctor` checks for FPGAs: the cards, their bitstreams, and the place for CDI specs."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from msgspec.structs import replace
 
 from agent.aio.threads import in_thread
 from agent.devices.checks import FindRuntime, PluginChecks, Seen
 from agent.devices.model import Device
-from agent.host.files import unwritable
 from agent.manager.findings import Check, Finding
 from agent.plugins.fpga import hook_errors, modes, names, sysfs
 from agent.plugins.fpga.override import ANNOTATION, ModeOverride
 from agent.plugins.fpga.settings import FpgaSettings
 
-fpga, cdi = Check("fpga"), Check("cdi")
+fpga = Check("fpga")
 
 
 class FpgaChecks(PluginChecks[FpgaSettings]):
@@ -29,18 +27,11 @@ class FpgaChecks(PluginChecks[FpgaSettings]):
         return Seen(findings + seen.findings, seen.devices)
 
     def uses_cdi(self) -> bool:
-        return self.settings.mode == "region"
+        return self.settings.mode == "region" or self.settings.uses_dra
 
     def runtime(self, find_runtime: FindRuntime, devices: Sequence[Device]) -> Iterator[Finding]:
-        if not self.uses_cdi():
-            return
-        directory, found = self.paths.cdi_dir, find_runtime()
-        if obstacle := unwritable(directory):
-            yield cdi.problem(f"host.cdiDir {directory} {obstacle}; mend that, or set another")
-        if found and directory.resolve() not in map(Path.resolve, found.cdi_dirs):
-            read = ", ".join(map(str, found.cdi_dirs))
-            text = f"{found.name} reads CDI specs in {read}, and not in {directory}"
-            yield cdi.problem(text, "set host.cdiDir to one of those")
+        if self.uses_cdi():
+            yield from self.cdi_directory(find_runtime)
 
     def is_rival_socket(self, socket: str, resource: str) -> bool:
         return resource.startswith(names.PREFIX) and socket.startswith(names.DOMAIN)

@@ -5,6 +5,7 @@ A card's IDs are part of its resource name, so resources come and go as cards ar
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
 import structlog
 
@@ -18,9 +19,12 @@ from agent.notice import Notice
 from agent.plugins.fpga import cdi, hook_errors, modes, sysfs
 from agent.plugins.fpga.names import AF_PREFIX, MODE_LABEL, REGION_PREFIX, Mode
 from agent.plugins.fpga.override import ANNOTATION, ModeOverride
-from agent.plugins.fpga.settings import FpgaSettings
+from agent.plugins.fpga.settings import DRIVER, FpgaSettings
 from agent.settings.types import Paths
 from agent.telemetry.metrics import Metrics
+
+if TYPE_CHECKING:
+    from agent.plugins.fpga.claims import FpgaClaims
 
 log = structlog.get_logger()
 
@@ -51,7 +55,7 @@ class FpgaPlugin:
         self._notice = Notice("fpga problem")
 
     async def run(self, publish: Callable[[Inventory], None]) -> None:
-        changed = subscribe(self._bus.node_annotations, self._bus.allocations)
+        changed = subscribe(self._bus.node_annotations, self._bus.allocations, self._bus.claims)
         await self._override.load()
         published, scan_due = None, 0.0
         while True:
@@ -67,7 +71,7 @@ class FpgaPlugin:
             await self._remember_mode()
 
     def serves(self, resource: str) -> bool:
-        return resource.startswith((AF_PREFIX, REGION_PREFIX))
+        return resource.startswith((AF_PREFIX, REGION_PREFIX)) or resource == DRIVER.name
 
     def stakes(self, allocation: Allocation) -> Sequence[DeviceShare]:
         return modes.shares(allocation)
@@ -80,6 +84,11 @@ class FpgaPlugin:
         if problem := await self._write_specs(cdi.cards_named_in(edits)):
             raise AllocationError(problem)
         return edits
+
+    def claims(self) -> "FpgaClaims":
+        from agent.plugins.fpga.claims import FpgaClaims
+
+        return FpgaClaims(lambda: self._cards, self._paths.dev)
 
     async def _scan(self) -> None:
         try:
@@ -101,6 +110,11 @@ class FpgaPlugin:
         self._override.follow(self._bus.node_annotations.value)
         self._problems["annotation"] = self._override.problem
         mode = self._override.mode or self._settings.mode
+        if self._settings.uses_dra and mode != "af":
+            mode = "af"
+            self._problems["annotation"] = (
+                f"DRA serves only mode af; take {ANNOTATION} off the Node"
+            )
         if mode != self._mode:
             log.info("fpga mode changed", mode=mode, was=self._mode)
         self._mode = mode
@@ -147,21 +161,22 @@ class FpgaPlugin:
         self._notice.set(*problems)
 
         notes = problems if problems or self._cards else ["no card found; still looking"]
-        if self._override.mode:
+        if self._override.mode == self._mode:
             notes.append(f"mode {self._mode} is set by the Node annotation {ANNOTATION}")
+        devices = modes.devices(partition.units, self._allocations())
+        if self._settings.uses_dra:
+            from agent.plugins.fpga.claims import as_claimable
+
+            devices = as_claimable(devices, self._cards)
         return Inventory(
-            devices=tuple(modes.devices(partition.units, self._allocations())),
+            devices=tuple(devices),
             notes=tuple(notes),
             labels={MODE_LABEL: self._mode} if partition.units else {},
             pending=not self._scanned,
         )
 
     def _allocations(self) -> list[Allocation]:
-        return [
-            allocation
-            for allocation in self._bus.allocations.value
-            if self.serves(allocation.resource)
-        ]
+        return [allocation for allocation in self._bus.held() if self.serves(allocation.resource)]
 
 
 def _cause(error: OSError) -> str:

@@ -30,7 +30,7 @@ from agent.plugins.vgpu.partitioning import (
     partition_gpu,
 )
 from agent.plugins.vgpu.pci import nvidia_gpus
-from agent.plugins.vgpu.settings import MIG_RESOURCE_PREFIX, VgpuSettings
+from agent.plugins.vgpu.settings import DRIVER, MIG_RESOURCE_PREFIX, VgpuSettings
 
 TOOLKIT_SETTINGS = Path("/etc/nvidia-container-runtime/config.toml")
 _AS_MOUNTS = "accept-nvidia-visible-devices-as-volume-mounts"
@@ -44,10 +44,12 @@ class VgpuChecks(PluginChecks[VgpuSettings]):
         return await in_thread(self._ask_driver, name="vgpu")
 
     def uses_cdi(self) -> bool:
-        return self.settings.device_list_strategy == "cdi"
+        return self.settings.device_list_strategy == "cdi" or self.settings.uses_dra
 
     def runtime(self, find_runtime: FindRuntime, devices: Sequence[Device]) -> Iterator[Finding]:
-        if self.uses_cdi():
+        if self.settings.uses_dra:
+            yield from self.cdi_directory(find_runtime)
+        if self.settings.device_list_strategy == "cdi":
             yield from self._cdi_specs(devices)
             return
         yield from _nvidia_runtime(find_runtime(), self.paths.dev)
@@ -175,7 +177,7 @@ def _judge_gpus(partitions: Sequence[Partition], settings: VgpuSettings) -> Iter
 
 def _mixed_models(served: Sequence[Partition]) -> Iterator[Finding]:
     models: dict[str, set[str]] = defaultdict(set)
-    for each in (each for each in served if each.gpu.model):
+    for each in (each for each in served if each.gpu.model and each.resource != DRIVER.name):
         models[each.resource].add(product_of(each.gpu))
     for resource, names in models.items():
         if len(names) > 1:

@@ -43,6 +43,8 @@ class Share(Struct, frozen=True):
     gpu: Gpu
     partitioning: Partitioning
     slices: int
+    limits: tuple[int, int] | None = None
+    """The MiB and the percent of cores that a claim has asked for, in place of slices."""
 
 
 class HostFiles(Struct, frozen=True):
@@ -128,10 +130,10 @@ def _limits(shares: Sequence[Share]) -> dict[str, str]:
     envs = {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     for position, share in enumerate(shares):
         memory_mib = share.slices * share.partitioning.slice_mib(share.gpu.memory_mib)
+        of_slices = memory_mib, share.partitioning.core_percent(share.slices)
+        memory_mib, percent = share.limits or of_slices
         envs[f"CUDA_DEVICE_MEMORY_LIMIT_{position}"] = f"{memory_mib}m"
-        envs[f"CUDA_DEVICE_SM_LIMIT_{position}"] = str(
-            share.partitioning.core_percent(share.slices)
-        )
+        envs[f"CUDA_DEVICE_SM_LIMIT_{position}"] = str(percent)
     return envs
 
 

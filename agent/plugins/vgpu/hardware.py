@@ -58,6 +58,8 @@ class Gpu(Struct, frozen=True, kw_only=True):
     reports_events: bool = True
     numa_node: int | None = None
     """NVML does not know it; it is filled in from sysfs."""
+    pcie_root: str = ""
+    """Such as `pci0000:00`, also from sysfs."""
     index: int = 0
     architecture: str = ""
     brand: str = ""

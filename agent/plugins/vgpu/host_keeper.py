@@ -13,7 +13,7 @@ from agent.devices.topics import Bus
 from agent.host.watch import NAMES_CHANGE, watch_directory
 from agent.plugins.vgpu.caches import caches_root, sweep_caches
 from agent.plugins.vgpu.calls import calls
-from agent.plugins.vgpu.edits import CACHE_IN_CONTAINER, LIBRARY_IN_CONTAINER, HostFiles
+from agent.plugins.vgpu.edits import CACHE_IN_CONTAINER, LIBRARY_IN_CONTAINER, PLUGIN, HostFiles
 from agent.plugins.vgpu.host import Host, prepare_container, prepare_host
 from agent.plugins.vgpu.settings import VgpuSettings
 from agent.settings.types import Paths
@@ -85,7 +85,7 @@ class HostKeeper:
         before = self._caches
         now = {path for path, inside in self._mounts().items() if inside == CACHE_IN_CONTAINER}
         needless = before == now and not self._settings.limit_library
-        if needless or not self._bus.allocations_known.value:
+        if needless or not self._bus.allocations_known.value or self._bus.claims_of(PLUGIN).unknown:
             return
         self._caches, ended = now, (before or now) - now
         sweep = partial(sweep_caches, caches_root(self._paths.state_dir), now, ended)
@@ -93,5 +93,5 @@ class HostKeeper:
             await calls().call("vgpu-sweep", sweep, deadline=FILE_SECONDS)
 
     def _mounts(self) -> dict[str, str]:
-        mounts = (mount for held in self._bus.allocations.value for mount in held.answer.mounts)
+        mounts = (mount for held in self._bus.held() for mount in held.answer.mounts)
         return {mount.host_path: mount.container_path for mount in mounts}

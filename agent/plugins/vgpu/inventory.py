@@ -19,7 +19,7 @@ from agent.plugins.vgpu.partitioning import (
     product_label,
 )
 from agent.plugins.vgpu.room import Held, Room, held_by_gpu, room_on
-from agent.plugins.vgpu.settings import VgpuSettings
+from agent.plugins.vgpu.settings import DRIVER, VgpuSettings
 from agent.plugins.vgpu.shares import library_of, record_of
 from agent.plugins.vgpu.state import GpuState
 
@@ -167,6 +167,10 @@ def _device(
     partition: Partition, health: _Health, obstacle: str, surplus: Set[str], room: Room | None
 ) -> Device:
     device = device_of(partition, health.reason, obstacle, room.withheld if room else surplus)
+    if partition.resource == DRIVER.name:
+        from agent.plugins.vgpu.claimable import as_claimable
+
+        device = as_claimable(device, partition)
     if room and not (health.reason or obstacle):
         why = f"pods from before this setting use the room of {len(room.withheld)} more slices"
         device = replace(device, reason=why if room.withheld else "")

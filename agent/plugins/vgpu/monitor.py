@@ -22,6 +22,7 @@ from agent.aio.topic import Wakeup
 from agent.notice import Notice
 from agent.plugins.vgpu.calls import calls
 from agent.plugins.vgpu.hardware import Gpu, GpuEvent, Nvml, NvmlError, Reading, Session
+from agent.plugins.vgpu.pci import pcie_root
 from agent.plugins.vgpu.placement import Links
 from agent.telemetry.metrics import Metrics
 
@@ -178,7 +179,8 @@ class Monitor:
             gpu = session.describe(index)
             same = known and known.pci_address == gpu.pci_address
             node = known.numa_node if known and same else _numa_node(self._sysfs, gpu)
-            return replace(gpu, numa_node=node), session.read(index)
+            root = known.pcie_root if known and same else pcie_root(self._sysfs, gpu.pci_address)
+            return replace(gpu, numa_node=node, pcie_root=root), session.read(index)
 
         try:
             self._gpus[index], reading = await self._call(index, look, CALL_SECONDS)

@@ -11,7 +11,13 @@ from msgspec.structs import replace
 
 from agent.plugins.vgpu.hardware import Gpu
 from agent.plugins.vgpu.mig import ID_PREFIX, plain_profile
-from agent.plugins.vgpu.settings import MIG_RESOURCE_PREFIX, Override, VgpuSettings
+from agent.plugins.vgpu.settings import (
+    DRIVER,
+    MAX_CLAIMABLE_SPLIT,
+    MIG_RESOURCE_PREFIX,
+    Override,
+    VgpuSettings,
+)
 
 HIDDEN = "hidden by plugins.vgpu.overrides"
 AS_INSTANCES = "in MIG mode; its instances are served"
@@ -30,6 +36,8 @@ class Partitioning(Struct, frozen=True, rename="camel"):
     core_scaling: float = 1.0
     limited: bool = False
     remapped: bool = False
+    shared: bool = False
+    """Claims share the whole GPU, each with the memory and the cores that it asks for."""
 
     def slice_mib(self, gpu_mib: int) -> int:
         return _scale(gpu_mib, self.memory_scaling) // self.split
@@ -45,7 +53,7 @@ class Partitioning(Struct, frozen=True, rename="camel"):
     def __str__(self) -> str:
         words = "a whole GPU" if self.split == 1 else f"{self.split} slices"
         if self.limited:
-            words += " with limits"
+            words = "shares of memory and cores" if self.shared else f"{words} with limits"
             if (self.memory_scaling, self.core_scaling) != (1, 1):
                 words += f" (memory x{self.memory_scaling}, cores x{self.core_scaling})"
         return f"{words}, remapped" if self.remapped else words
@@ -90,6 +98,11 @@ def partition_gpu(gpu: Gpu, settings: VgpuSettings) -> Partition:
         names = [o.resource_name for o in matching if o.resource_name and _specificity(o, gpu) > 2]
         resource = names[-1] if names else MIG_RESOURCE_PREFIX + plain_profile(gpu.instance.profile)
     left_out = HIDDEN if setting("hidden") else _by_mig(gpu, settings) or unfit(gpu, partitioning)
+    if setting("front_end") == "dra":
+        shared = partitioning.limited and partitioning.split == 1 and gpu.memory_mib > 0
+        resource, partitioning = DRIVER.name, replace(partitioning, remapped=False, shared=shared)
+        if partitioning.split > MAX_CLAIMABLE_SPLIT and not left_out:
+            left_out = f"DRA serves up to {MAX_CLAIMABLE_SPLIT} slices of a GPU; lower splitCount"
     ids = () if left_out else slice_ids(gpu.uuid, partitioning.split)
     return Partition(gpu, str(resource), partitioning, ids, left_out)
 
@@ -100,7 +113,7 @@ def one_kind_each(partitions: Iterable[Partition]) -> list[Partition]:
     profiles = Counter(
         (each.resource, each.gpu.instance.profile)
         for each in partitions
-        if each.ids and each.gpu.instance
+        if each.ids and each.gpu.instance and each.resource != DRIVER.name
     )
     chosen = dict(kind for kind, _ in reversed(profiles.most_common()))
 

@@ -1,6 +1,7 @@
 """What the PCI bus shows, which needs no driver."""
 
 import contextlib
+import re
 from pathlib import Path
 
 NVIDIA = "0x10de"
@@ -19,3 +20,9 @@ def nvidia_gpus(sysfs: Path) -> list[str]:
             ):
                 found.append(device.name)
     return found
+
+
+def pcie_root(sysfs: Path, address: str) -> str:
+    """Name the root complex that a device hangs from, or return "" if sysfs does not say."""
+    path = (sysfs / "bus/pci/devices" / address).resolve()
+    return next((part for part in path.parts if re.fullmatch("pci[0-9a-f]+:[0-9a-f]+", part)), "")

@@ -36,6 +36,7 @@ from agent.telemetry.metrics import Metrics
 
 if TYPE_CHECKING:
     from agent.plugins.vgpu.cdi_generator import CdiGenerator
+    from agent.plugins.vgpu.claims import GpuClaims
 
 REPLICAS_SECONDS = 0.1  # how long a file of ours may hold up the first inventory
 CHORES_DELAY_SECONDS = 0.02  # kubelet hears of a change before the disk and the log do
@@ -96,6 +97,13 @@ class VgpuPlugin:
 
     async def allocate(self, resource: str, ids: Sequence[str]) -> ContainerEdits:
         return self._allocator.allocate(resource, ids, await self._host_keeper.for_container())
+
+    def claims(self) -> "GpuClaims":
+        from agent.plugins.vgpu.claims import GpuClaims
+
+        return GpuClaims(
+            self._settings, self._bus, self._allocator, self._gpu_state, self._host_keeper
+        )
 
     async def run(self, publish: Callable[[Inventory], None]) -> None:
         self._publish, self._scanned = publish, False
@@ -184,7 +192,8 @@ class VgpuPlugin:
             self._refresh()
 
     async def _follow_allocations(self) -> None:
-        async for _ in self._bus.allocations:
+        changed = subscribe(self._bus.allocations, self._bus.claims)
+        while await changed.wait():
             self._allocator.history.note_allocations(self._allocations())
             self._host_keeper.follow_allocations()
             self._refresh()
@@ -207,7 +216,7 @@ class VgpuPlugin:
             await self._processes.update(self._gpu_state.readings.values())
 
     def _allocations(self) -> list[Allocation]:
-        allocations = self._bus.allocations.value
+        allocations = self._bus.held()
         return [held for held in allocations if self.serves(held.resource) or owns(self, held)]
 
     def _gauges(self) -> Iterator[Metric]:
@@ -215,4 +224,4 @@ class VgpuPlugin:
         partitions = {uuid: each for uuid, each in everything.items() if each.left_out != MIG_OFF}
         yield from usage.gpu_gauges(list(partitions.values()), readings)
         yield from usage.holder_gauges(partitions, self._allocations())
-        yield usage.process_gauge(readings, self._processes.by_pid, self._bus.allocations.value)
+        yield usage.process_gauge(readings, self._processes.by_pid, self._bus.held())

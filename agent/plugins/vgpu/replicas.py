@@ -42,7 +42,7 @@ class Replicas:
         wanted = {
             replica_key(allocation, uuid): (allocation.resource, uuid)
             for allocation in allocations
-            if not record_of(allocation)
+            if not (record_of(allocation) or allocation.claim)
             for uuid in (gpu_named_by(i) for i in allocation.ids if "::" in i)
         }
         if wanted.keys() <= self.counts.keys():

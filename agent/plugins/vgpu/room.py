@@ -72,7 +72,7 @@ def _part_of_gpu(
 ) -> float | None:
     """Say how much of what the GPU has to sell each of these IDs takes, if that can be known."""
     gpu, now, edits = partition.gpu, partition.partitioning, allocation.answer
-    if not partition.ids or allocation.resource != partition.resource:
+    if not partition.ids or allocation.resource != partition.resource or allocation.claim:
         return None
     if now.remapped or remappings(edits) or any(gpu_named_by(i) != gpu.uuid for i in share.ids):
         return None  # the next holder of such an ID would not be on this GPU

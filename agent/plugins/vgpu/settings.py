@@ -6,12 +6,15 @@ from typing import Annotated, ClassVar, Literal
 
 from msgspec import Meta
 
-from agent.devices.plugin import PluginSection
+from agent.devices.model import Driver
+from agent.devices.plugin import FrontEnd, PluginSection
 from agent.plugins.vgpu.library import library_problem, library_warning
 from agent.settings.types import Duration, PciAddress, ResourceName, Section, SettingError
 
 MAX_SPLIT = 65536  # about as many IDs as fit into the one message that kubelet accepts
 MAX_SCALING = MAX_SPLIT  # at which the thinnest slice is promised its whole GPU
+MAX_CLAIMABLE_SPLIT = 128  # each slice is an entry that the scheduler looks at
+DRIVER = Driver("gpu.nvidia.com", "vgpu")
 MIG_RESOURCE_PREFIX = "nvidia.com/mig-"
 IGNORED_XIDS = (13, 31, 43, 45, 63, 68, 94, 109)
 
@@ -42,6 +45,7 @@ class Override(Section, frozen=True):
     mig_profile: Annotated[
         str | None, Meta(description="Selects MIG instances by profile, such as `1g.5gb`.")
     ] = None
+    front_end: Annotated[FrontEnd | None, Meta(description="How pods get these GPUs.")] = None
 
     def __post_init__(self) -> None:
         if sum(map(bool, (self.uuid, self.pci_address, self.model, self.mig_profile))) != 1:
@@ -138,10 +142,19 @@ class VgpuSettings(PluginSection, frozen=True):
         bool, Meta(description="With `cdi`: have `nvidia-ctk` generate the spec, and keep it new.")
     ] = False
     labels: LabelSettings = LabelSettings()
+    front_end: Annotated[
+        FrontEnd, Meta(description="Pods get GPUs by a limit (`devicePlugin`) or a claim (`dra`).")
+    ] = "devicePlugin"
+
+    driver: ClassVar[Driver] = DRIVER
 
     def __post_init__(self) -> None:
         if self.generate_cdi_spec and self.device_list_strategy != "cdi":
             raise SettingError("generateCdiSpec", "needs deviceListStrategy: cdi; set that too")
+
+    @property
+    def uses_dra(self) -> bool:
+        return self.enabled and "dra" in {self.front_end, *(o.front_end for o in self.overrides)}
 
     @property
     def resource_names(self) -> set[str]:
@@ -150,7 +163,7 @@ class VgpuSettings(PluginSection, frozen=True):
 
     def names_resource(self, resource: str) -> bool:
         by_profile = self.mig_strategy == "mixed" and resource.startswith(MIG_RESOURCE_PREFIX)
-        return by_profile or resource in self.resource_names
+        return by_profile or resource in self.resource_names or resource == DRIVER.name
 
     def warnings(self) -> list[str]:
         library = self.limit_library

@@ -97,7 +97,11 @@ def holder_gauges(
             if record and uuid in record.gpus and uuid in partitions:
                 size = record.gpus[uuid].slice_mib(partitions[uuid].gpu.memory_mib) * MIB
                 promised[labels] += size * len(share.ids)
-            promised_by_id.setdefault(uuid, {}).update(dict.fromkeys(share.ids, size))
+            sizes = dict.fromkeys(share.ids, size)
+            if (claim := allocation.claim) and uuid in claim.amounts:
+                sizes = {claim.uid: claim.amounts[uuid].get("memory", 0)}
+                promised[labels] += sizes[claim.uid] - size
+            promised_by_id.setdefault(uuid, {}).update(sizes)
 
     yield gauge_family(
         "gpu_slices_held",

@@ -4,6 +4,7 @@ Alone, it runs on free ports of this machine and needs no root. With no schedule
 controller manager, objects stay exactly as a test writes them.
 """
 
+import functools
 import json
 import signal
 import subprocess
@@ -15,6 +16,7 @@ import yaml
 from tests.support.cluster.api import Api, served_at
 from tests.support.cluster.pki import Authority
 from tests.support.machine import Machine, tail
+from tests.support.needs import find_program
 from tests.support.wait import wait_until
 
 NODE_IP = "192.0.2.10"  # From a range kept for documentation.
@@ -32,6 +34,16 @@ SWEPT_KINDS = (
     *("ConfigMap", "Secret", "Lease", "Event", "ServiceAccount"),
     *("RoleBinding", "Role", "ClusterRoleBinding", "ClusterRole"),
 )
+DRA_KINDS = ("ResourceClaim", "ResourceClaimTemplate", "ResourceSlice", "DeviceClass")
+SHARED_CAPACITY = "DRAConsumableCapacity"
+
+
+@functools.cache
+def has_dra():
+    """Say whether the installed Kubernetes is 1.34 or later."""
+    program = find_program("kubelet")
+    version = subprocess.check_output([program, "--version"], text=True) if program else "1.34"
+    return int(version.split(".")[1]) >= 34
 
 
 class ControlPlane(Api):
@@ -56,6 +68,8 @@ class ControlPlane(Api):
         self._audit_log = self.directory / "audit.log"
         self._audit_start = 0
         self._built_in = set()
+        self.feature_gates = {SHARED_CAPACITY: True} if has_dra() else {}
+        """For the components that start from now on."""
 
     def up(self):
         self.start("etcd", "apiserver")
@@ -219,11 +233,15 @@ class ControlPlane(Api):
             # Both count on controllers that tests have no other use for.
             "--disable-admission-plugins=ServiceAccount,TaintNodesByCondition",
             "--allow-privileged",
+            self._gates_option(),
             "--kubelet-preferred-address-types=InternalIP",
             f"--audit-policy-file={self._write('audit.yaml', policy)}",
             f"--audit-log-path={self._audit_log}",
             "--audit-log-maxsize=100000",
         ]
+
+    def _gates_option(self):
+        return "--feature-gates=" + ",".join(f"{k}={v}" for k, v in self.feature_gates.items())
 
     def _is_ready(self, name):
         return name != "apiserver" or self.request("GET", "/readyz").status == 200
@@ -239,7 +257,7 @@ class ControlPlane(Api):
             raise RuntimeError(f"{self.log_file(name)} ends:\n{tail(self.log_file(name), 5)}")
 
     def _sweepable(self):
-        for kind in SWEPT_KINDS:
+        for kind in (*SWEPT_KINDS, *(DRA_KINDS if has_dra() else ())):
             for item in self.list(kind):
                 # The API server makes these by itself, some of them after it is ready.
                 own = item["metadata"]["name"].startswith(

@@ -10,7 +10,7 @@ import shutil
 import uuid
 from pathlib import Path
 
-from tests.support.cluster.control_plane import NODE_IP, ControlPlane, certificate_user
+from tests.support.cluster.control_plane import NODE_IP, ControlPlane, certificate_user, has_dra
 from tests.support.cluster.image import IMAGE, write_image
 from tests.support.cluster.pki import Authority
 from tests.support.cluster.pods import Pod, pod_manifest
@@ -282,11 +282,13 @@ class Cluster(ControlPlane):
 
     def _command(self, name):
         as_admin = [f"--kubeconfig={self.admin_kubeconfig}", "--leader-elect=false"]
+        as_admin.append(self._gates_option())
         match name:
             case "scheduler":
                 return ["kube-scheduler", *as_admin, "--secure-port=0"]
             case "controller-manager":
-                controllers = f"--controllers={','.join(CONTROLLERS)}"
+                claims = ["resourceclaim-controller"] if has_dra() else []
+                controllers = f"--controllers={','.join([*CONTROLLERS, *claims])}"
                 return ["kube-controller-manager", *as_admin, "--secure-port=0", controllers]
             case "containerd":
                 settings = self.directory / "containerd.toml"
@@ -296,7 +298,7 @@ class Cluster(ControlPlane):
             case "kubelet":
                 settings = self._write("kubelet.yaml", KUBELET_SETTINGS | self._kubelet_settings)
                 return [
-                    *("kubelet", f"--config={settings}", "--v=2"),
+                    *("kubelet", f"--config={settings}", "--v=2", self._gates_option()),
                     *(f"--kubeconfig={self.node_kubeconfig()}", f"--node-ip={NODE_IP}"),
                 ]
         return super()._command(name)

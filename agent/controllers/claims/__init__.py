@@ -1,0 +1,1 @@
+"""Prepares ResourceClaims, and keeps the account of what they hold."""

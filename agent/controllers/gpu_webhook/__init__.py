@@ -1,0 +1,1 @@
+"""Turns the GPU limits and annotations of HAMi's pods into claims."""

@@ -1,0 +1,1 @@
+"""Tells the scheduler which devices claims can have."""
