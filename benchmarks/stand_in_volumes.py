@@ -22,9 +22,10 @@ NODES, VOLUMES = 5000, 50_000
 
 class WithVolumes(StandIn):
     def __init__(self) -> None:
-        super().__init__(NODES, 0)
+        super().__init__(NODES, 1)
         self._capacities: asyncio.Queue[bytes] = asyncio.Queue()
         self._kinds |= {
+            "pods": (0, self._pod),  # the leader asks only for those without a node
             "persistentvolumeclaims": (VOLUMES, _claim),
             "persistentvolumes": (VOLUMES, _volume),
             "storageclasses": (1, lambda _: storage_class()),
