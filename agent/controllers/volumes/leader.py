@@ -1,6 +1,7 @@
 """What the holder of the Lease does: reconcile each node, and tell claims why they wait."""
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Callable
 from typing import TypeVar
@@ -21,6 +22,7 @@ from agent.telemetry.metrics import Metrics
 R = TypeVar("R")
 
 WORKERS = 8
+ECHO_SECONDS = 5.0  # for our change of a Node to reach our cache
 # Events expire, so a claim that cannot be served is told again.
 ADVICE_SECONDS = 60.0
 # Nodes report at most once a second or so. One list of the roomiest serves all claims meanwhile.
@@ -81,8 +83,9 @@ class Leader:
             await self._without_node(name)
             return None
         memory = self._memory[name]
-        if memory.superseded == node.metadata.resource_version:
-            return None  # our own change is on its way, and brings us back
+        replaced, until = memory.superseded
+        if replaced == node.metadata.annotations.orders and time.monotonic() < until:
+            return ECHO_SECONDS  # our own change is on its way, and brings us back sooner
         await self._with_node(node, memory)
         return memory.end_reconcile()
 
@@ -105,7 +108,8 @@ class Leader:
     async def _set_orders(self, node: Node, book: OrderBook) -> None:
         if book.wanted != book.standing:
             await self._writer.set_orders(node, book.wanted)
-            book.memory.superseded = node.metadata.resource_version
+            until = time.monotonic() + ECHO_SECONDS
+            book.memory.superseded = node.metadata.annotations.orders, until
 
     async def _without_node(self, name: str) -> None:
         """Its volumes and their claims stay, since it may join again with its disks."""
@@ -153,7 +157,7 @@ class Leader:
         return ""
 
     def _most_free(self) -> dict[str, int]:
-        now = asyncio.get_running_loop().time()
+        now = time.monotonic()
         if now >= self._roomiest[0]:
             most: dict[str, int] = {}
             for node in self.inputs.nodes.records.values():

@@ -6,8 +6,8 @@ from collections.abc import Hashable
 
 class NodeMemory:
     def __init__(self) -> None:
-        self.superseded = ""
-        """The Node's version that we last changed. A cache that still has it is behind."""
+        self.superseded = ("", 0.0)
+        """The orders that we last replaced, and until when a cache that has them is behind."""
         self.ceilings: dict[str, tuple[int, float]] = {}
         """By pool: the most that is published for now, and until when."""
         self._since: dict[Hashable, float] = {}

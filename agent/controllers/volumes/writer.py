@@ -50,8 +50,19 @@ class Writer:
         return records.read_volume(msgspec.convert(found, records.VolumeObject))
 
     async def set_orders(self, node: Node, wanted: orders.Orders) -> None:
-        change = _annotated(node.metadata, orders.ORDERS, orders.written(wanted))
-        await self._client.patch(NODES, node.metadata.name, change)
+        """A node at work reports all the time, so its orders stand in for its version.
+
+        Their IDs are random, so the same text never stands twice.
+        """
+        meta, text = node.metadata, orders.written(wanted)
+        if not meta.annotations.orders:
+            await self._client.patch(NODES, meta.name, _annotated(meta, orders.ORDERS, text))
+            return
+        path = f"/metadata/annotations/{orders.ORDERS.replace('/', '~1')}"
+        unchanged = {"op": "test", "path": path, "value": meta.annotations.orders}
+        change = {"op": "replace", "value": text} if text else {"op": "remove"}
+        steps = [unchanged, change | {"path": path}]
+        await self._client.patch(NODES, meta.name, steps, style=Patch.JSON)
 
     async def hand_back(self, claim: Claim) -> None:
         """Let the scheduler choose again."""
