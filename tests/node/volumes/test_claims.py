@@ -26,8 +26,8 @@ from tests.support.wait import wait_for_value, wait_until
 pytestmark = pytest.mark.timeout(900)
 
 IMPATIENT = """
-from agent.controllers.volumes import book
-book.SILENCE_SECONDS = 10
+from agent.controllers.volumes import book, provisioning
+book.SILENCE_SECONDS, provisioning.CEILING_SECONDS = 10, 1
 """
 # Each life ends with its first write. The next is forked with the imports done, and has the same
 # name in the Lease, so that it begins at once.
