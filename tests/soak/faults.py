@@ -110,12 +110,16 @@ def reload(rig):
 
 
 def reload_split(rig):
-    """Partition the GPUs anew under their holders, so that they drain; then as before."""
+    """Partition the GPUs anew under their holders, and then as before.
+
+    A new count alone would go on selling. Without the limit library, held GPUs also drain.
+    """
+    library = rig.agent.config["plugins"]["vgpu"]["limitLibrary"]
     held = _held_slices(rig)
     recut = dict.fromkeys(rig.hardware.gpus.uuids, SPLIT // 2)
     draining = rig.expected() | recut | dict.fromkeys(held, 0)
     try:
-        rig.agent.reload({"plugins": {"vgpu": {"splitCount": SPLIT // 2}}})
+        rig.agent.reload({"plugins": {"vgpu": {"splitCount": SPLIT // 2, "limitLibrary": None}}})
         rig.wait_list(draining)
         if rig.random.random() < 0.5:
             # A starting kubelet is shown the held IDs as healthy, those of a departing pod too.
@@ -124,7 +128,7 @@ def reload_split(rig):
             rig.wait_list(draining)
     finally:
         sent = _file_time(rig)
-        rig.agent.reload({"plugins": {"vgpu": {"splitCount": SPLIT}}})
+        rig.agent.reload({"plugins": {"vgpu": {"splitCount": SPLIT, "limitLibrary": library}}})
     rig.recover(sent)
 
 
