@@ -72,12 +72,14 @@ def _measure(node: Rig, api: ControlPlane) -> list[Figure]:
         wait_until(lambda: "GPUDevice" in node.get("/metrics").text, "the controllers", timeout=120)
         gpus = kubelet.plugin(GPU)
         call, request = gpus.method("Allocate"), allocation(next(iter(gpus.next_list()[1])))
-        return [
+        figures = [
             Figure(
                 f"Slowest Allocate during {name}", _slowest(call, request, feed), "ms", TARGET_MS
             )
             for name, feed in inputs.items()
         ]
+    assert "shorten it" in (node.root / "log").read_text(), "the agent never saw the ConfigMap"
+    return figures
 
 
 def _review_of(containers: int) -> bytes:
