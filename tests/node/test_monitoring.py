@@ -1,13 +1,11 @@
 """What deploy/ ships for monitoring, on a real Prometheus."""
 
-import json
-import math
 import re
 from types import SimpleNamespace
 
 import yaml
 
-from tests.support import manual
+from tests.support import dashboard, manual
 from tests.support.agent import COMMAND
 from tests.support.needs import ROOT
 from tests.support.prometheus import promtool
@@ -31,12 +29,10 @@ def test_the_dashboard_and_the_manual_hold_true_on_the_demo(machine, start_prome
     assert demo.poll() is None, log.read_text()
     prometheus = start_prometheus(SimpleNamespace(address=address), rule_files=[RULES])
 
-    panels = json.loads((ROOT / "deploy/grafana/dashboard.json").read_text())["panels"]
-    queries = [target["expr"] for panel in panels for target in panel.get("targets", ())]
-    queries += manual.blocks((ROOT / "docs/monitoring.md").read_text(), "promql")
-    for query in queries:
-        filled = query.replace("$instance", ".*").replace("$__rate_interval", "1m")
-        wait_until(lambda q=filled: any(math.isfinite(v) for _, v in prometheus.query(q)), filled)
+    for row in dashboard.queries_by_row().keys() - dashboard.ROWS_BEYOND_THE_DEMO:
+        dashboard.wait_for_row(prometheus, row)
+    in_manual = manual.blocks((ROOT / "docs/monitoring.md").read_text(), "promql")
+    dashboard.wait_for_data(prometheus, in_manual)
     assert prometheus.query("ALERTS") == []
 
     (command,) = re.findall(r"^ +(\S*device-agent status .*)$", log.read_text(), re.MULTILINE)

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from tests.support.cluster.pods import Pod, container, pod_manifest
+from tests.support.dashboard import wait_for_row
 from tests.support.node_resource import BATCH_CPU, BATCH_MEMORY, KOORD, MID_CPU
 from tests.support.pod_cgroups import SPIN, burn_rate, caps
 from tests.support.small_node import MIB, SmallNode, holding
@@ -50,7 +51,9 @@ def staying(cluster):
     return {each["name"] for each in every if "deletionTimestamp" not in each}
 
 
-def test_a_main_pod_that_grows_has_the_right_batch_pod_evicted(cluster, node, agent):
+def test_a_main_pod_that_grows_has_the_right_batch_pod_evicted(
+    cluster, node, agent, start_prometheus
+):
     cluster.apply("""
         {apiVersion: scheduling.k8s.io/v1, kind: PriorityClass, metadata: {name: high}, value: 9}
     """)
@@ -103,6 +106,7 @@ def test_a_main_pod_that_grows_has_the_right_batch_pod_evicted(cluster, node, ag
     agent.wait_metric(BLOCKED, 1, reason="budget", timeout=120)
     assert staying(cluster) == everyone - {"large", "small", "important"}
     assert agent.metric(EVICTIONS, outcome="evicted") == 3
+    wait_for_row(start_prometheus(agent), "Batch")
     assert [each.restarts() for each in pods if each.name in staying(cluster)] == [0] * 4
 
 

@@ -11,6 +11,7 @@ import shutil
 import pytest
 
 from tests.support.cluster.control_plane import SHARED_CAPACITY
+from tests.support.dashboard import wait_for_row
 from tests.support.dra import (
     FPGA,
     GPU,
@@ -56,7 +57,9 @@ def end_container(pod):
     return pod.wait_running(restarts=restarts + 1)
 
 
-def test_claims_share_a_gpu_and_outlast_restarts_and_reboots(cluster, serve, limits):
+def test_claims_share_a_gpu_and_outlast_restarts_and_reboots(
+    cluster, serve, limits, start_prometheus
+):
     nvml, agent = serve(2, **limits)
     a, b = nvml.uuids
     wait_offered(cluster, [a, b])
@@ -81,6 +84,7 @@ def test_claims_share_a_gpu_and_outlast_restarts_and_reboots(cluster, serve, lim
     promised = "device_agent_gpu_container_memory_promised_bytes"
     assert agent.metric(promised, gpu=a, pod="three") == 4096 * MIB
     assert agent.metric("device_agent_gpu_memory_promised_bytes", gpu=a) == 16384 * MIB
+    wait_for_row(start_prometheus(agent), "Claims for GPUs and FPGAs")
 
     fifth = claim_pod(cluster, "five", request(memory="5Gi"))
     fifth.wait_unschedulable()

@@ -11,6 +11,7 @@ import yaml
 
 from tests.support import manual
 from tests.support.cluster.pods import IMAGE, Pod, container
+from tests.support.dashboard import wait_for_row
 from tests.support.needs import ROOT
 from tests.support.volumes import (
     DRIVER,
@@ -74,7 +75,7 @@ def power_cut(cluster, group):
     group.power_off(cluster.machine)
 
 
-def test_the_life_of_a_stateful_set(cluster, group, agent, leader):
+def test_the_life_of_a_stateful_set(cluster, group, agent, leader, start_prometheus):
     def room():
         return capacities(cluster).get((cluster.node_name, "ssd"))
 
@@ -99,6 +100,7 @@ def test_the_life_of_a_stateful_set(cluster, group, agent, leader):
     about = {"namespace": "default", "claim": "data-db-0", "pod": "db-0"}
     agent.wait_metric("device_agent_volume_size_bytes", 320 * MIB, **about)
     wait_until(lambda: agent.metric("device_agent_volume_used_bytes", **about))
+    wait_for_row(start_prometheus(agent), "Volumes")
     assert "full, claim default/data-db-0, pod default/db-0" in agent.cli("status").stdout
 
     # A new pod needs no new space.
