@@ -25,6 +25,7 @@ from tests.support.nvml import StandInNvml, write_limit_library
 
 GPUS = 8
 CLAIMS, ROUNDS = 32, 5
+XIDS = 21
 PAUSE_SECONDS = 0.2  # between events, so that each finds the agent idle
 SETTLED_SECONDS = 30
 SERVICE = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
@@ -126,17 +127,18 @@ async def _settled(api: ControlPlane) -> Figure:
 async def _xid(api: ControlPlane, agent: Agent, nvml: StandInNvml, client: Client) -> Figure:
     """Both times end when a watcher, such as the scheduler, has the new slice."""
     xids, writes = [], []
-    query = {"fieldSelector": f"spec.nodeName={api.node_name}"}
     name = dra.slices(api)[0]["metadata"]["name"]
+    query = {"fieldSelector": f"spec.nodeName={api.node_name}", "resourceVersion": "0"}
     async with client.watch(RESOURCE_SLICES, query=query) as events:
 
         async def seen_after(began: float) -> float:
-            while not await events.read():
-                pass
+            async with asyncio.timeout(30):
+                while not (lines := await events.read()):
+                    assert lines is not None, "the watch has ended"
             return time.perf_counter() - began
 
         await seen_after(0)
-        for n in range(ROUNDS * (GPUS - 1)):
+        for n in range(XIDS):
             gpu = n % (GPUS - 1)
             await asyncio.sleep(PAUSE_SECONDS)
             began = time.perf_counter()

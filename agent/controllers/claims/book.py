@@ -53,7 +53,8 @@ class ClaimBook:
         self._editing = asyncio.Lock()
         self._executor = SerialExecutor("claim-files")
         self._problem = Notice("CDI files of claims not restored")
-        self._publish()
+        if not bus.device_lists.value:  # after a reload, what was known before still holds
+            self._publish()
 
     @property
     def prepared(self) -> Mapping[str, Prepared]:
@@ -67,7 +68,9 @@ class ClaimBook:
     async def run(self) -> None:
         if not self.loaded.is_set():
             self._stored = await self._store.load() or Stored()
-            self.was_lost = bool(self._store.problem)
+            held = self._bus.claims_of(self.driver.plugin).allocations
+            moved = held and not self.prepared  # as after a reload to a new stateDir
+            self.was_lost = bool(self._store.problem or moved)
             self.loaded.set()
         self._publish()
         try:
@@ -79,7 +82,7 @@ class ClaimBook:
     def report(self) -> Report:
         lost = (
             f"the prepared claims are read from the API server, as {self._store.path} cannot be "
-            f"used: {self._store.problem}"
+            f"used: {self._store.problem or 'it does not have them'}"
         )
         return Report(warnings=(*self._problem.texts, *([lost] if self.was_lost else [])))
 
