@@ -27,6 +27,8 @@ from agent.notice import Notice
 from agent.settings.types import Paths
 
 RETRY_SECONDS = 5
+# Kubelet gets its answer before the device lists are worked out anew. They count the claim already.
+ANSWER_FIRST_SECONDS = 0.01
 
 
 class InUse(Struct, frozen=True):
@@ -91,7 +93,7 @@ class ClaimBook:
         async with self._editing:
             stored = replace(self._stored, claims={**self.prepared, claim.ref.uid: claim})
             outcomes = await asyncio.gather(
-                self._save(stored),
+                self._save(stored, publish_after=ANSWER_FIRST_SECONDS),
                 self._on_files(partial(self.cdi_files.write, claim)),
                 return_exceptions=True,
             )
@@ -119,12 +121,15 @@ class ClaimBook:
         self.was_lost = False
         self._publish()
 
-    async def _save(self, stored: Stored) -> None:
+    async def _save(self, stored: Stored, *, publish_after: float = 0) -> None:
         if stored == self._stored:
             return
         await (self._store.remove() if stored == Stored() else self._store.save(stored))
         self._stored = stored
-        self._publish()
+        if publish_after:
+            asyncio.get_running_loop().call_later(publish_after, self._publish)
+        else:
+            self._publish()
 
     async def _on_files(self, call: Callable[[], None]) -> None:
         try:
