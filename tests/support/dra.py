@@ -8,7 +8,9 @@ from grpclib.client import Channel
 
 from agent.kubelet.api import pluginregistration
 from agent.kubelet.api.k8s.io.kubelet.pkg.apis.dra import v1
-from tests.support.cluster.pods import container, pod_manifest
+from tests.support.cluster.pods import Pod, container, pod_manifest
+from tests.support.fpga_mappings import start_webhook, try_pod
+from tests.support.needs import ROOT
 from tests.support.wait import wait_for_value, wait_until
 
 GPU, FPGA = "gpu.nvidia.com", "fpga.intel.com"
@@ -151,3 +153,32 @@ class KubeletCalls:
                 return None
 
         return wait_until(answered, f"{self.socket} to listen", timeout=60)[0]
+
+
+def hami_pod(name, annotations=None, **limits):
+    about = {"annotations": {f"nvidia.com/{k}": v for k, v in (annotations or {}).items()}}
+    return pod_manifest(name, {f"nvidia.com/{k}": v for k, v in limits.items()}, metadata=about)
+
+
+def start_gpu_webhook(cluster, make_agent, **settings):
+    """On a host of its own, with only the rights that `manifests` grants."""
+    elsewhere = {"stateDir": "/var/lib/webhook", "runtimeDir": "/run/webhook"}
+    config = elsewhere | {
+        "kubelet": {"devicePluginDir": "/run/webhook/none"},
+        "plugins": {name: {"enabled": False} for name in ("vgpu", "lvm", "fpga")},
+        "controllers": {"gpuWebhook": {"enabled": True, **settings}},
+    }
+    agent = start_webhook(cluster, make_agent, config)
+    probe = hami_pod("probe", gpumem=1)
+    wait_until(
+        lambda: "resourceClaims" in try_pod(cluster, probe).json().get("spec", {}), timeout=60
+    )
+    return agent
+
+
+def run_samples(cluster, *names):
+    """Run these pods of deploy/claims to their end, and return what each has printed."""
+    cluster.tag_image("docker.io/library/busybox:1.37")
+    files = [(ROOT / f"deploy/claims/{name}.yaml").read_text() for name in names]
+    pods = [Pod(cluster, cluster.apply(text)) for text in files]
+    return [pod.wait_phase("Succeeded").logs() for pod in pods]

@@ -11,6 +11,7 @@ import pytest
 from agent.kubelet.api.k8s.io.kubelet.pkg.apis.dra import v1
 from tests.support.checkpoint import write_checkpoint
 from tests.support.dra import (
+    FPGA,
     GPU,
     KubeletCalls,
     add_node,
@@ -22,6 +23,7 @@ from tests.support.dra import (
     vgpu,
     wait_offered,
 )
+from tests.support.fpga import ARRIA10, NLB0, NLB3, Fpgas
 from tests.support.nvml import FakeGpu, StandInNvml, a100
 from tests.support.wait import wait_for_value, wait_until
 
@@ -344,3 +346,28 @@ def test_nothing_is_offered_to_an_old_kubelet_or_before_kubelet_has_called(api, 
     api.patch("Node", api.node_name, new, subresource="status")
     wait_until(lambda: "kubelet.rootDir" in summary(n.agent))
     assert slices(api) == []
+
+
+def test_a_port_keeps_its_name_when_renumbered_and_must_keep_its_function(
+    api, make_agent, tmp_path
+):
+    add_node(api)
+    fpgas = Fpgas(tmp_path)
+    fpgas.add_card(ARRIA10, NLB0)
+    config = {"host": fpgas.host, "plugins": {"fpga": {"frontEnd": "dra"}}}
+    agent = make_agent(config, command=(sys.executable, "-c", IMPATIENT)).start()
+    kubelet = KubeletCalls(agent, FPGA).register()
+    (name,) = wait_until(lambda: offered(api, FPGA), timeout=60)
+    claim = allocate(api, "port", {"device": name, "driver": FPGA})
+    assert kubelet.prepare(claim)[0].error == ""
+
+    agent.kill()
+    port = fpgas.directories["dfl-port.0"]
+    port = port.rename(port.with_name("dfl-port.7"))
+    agent.start()
+    assert kubelet.prepare(claim)[0].error == ""
+    (spec,) = (agent.directory / "cdi").iterdir()
+    assert "dfl-port.7" in spec.read_text()
+
+    (port / "afu_id").write_text(f"{NLB3}\n")
+    wait_until(lambda: "no longer holds the function" in kubelet.prepare(claim)[0].error)

@@ -17,10 +17,13 @@ from tests.support.dra import (
     GPU,
     apply_classes,
     claim_pod,
+    hami_pod,
     limits_of,
     offered,
     request,
+    run_samples,
     slices,
+    start_gpu_webhook,
     status_of,
     taking,
     using,
@@ -277,9 +280,18 @@ def test_stock_kubernetes_gives_devices_by_attribute(
         [(large, None, None)],
     ]
     assert pods[2].exec("ls", fpgas.dev).split() == ["dfl-port.1"]
+    assert small in run_samples(cluster, "mig", "fpga")[0]
     assert SHARED_CAPACITY in agent.cli("status").stdout
     assert SHARED_CAPACITY in agent.cli("doctor", check=False).stdout
     assert agent.metric("device_agent_dra_feature_gate_off", driver=GPU) == 1
+
+    # The webhook gives a plain limit a whole GPU, and refuses a share that would be ignored.
+    start_gpu_webhook(cluster, make_agent, plainLimits=True)
+    assert limits_of(cluster.run_pod("plain", {PLAIN: 1})) == [(t4, "16384m", "100")]
+    refused = cluster.request(
+        "POST", cluster.path_of("Pod", "", "default"), hami_pod("p", gpumem=9)
+    )
+    assert (refused.status, SHARED_CAPACITY in refused.text) == (403, True), refused.text
 
     # Without the API server a container still restarts.
     cluster.kill("apiserver")

@@ -1,33 +1,18 @@
 """HAMi's pods, through the webhook, on a real scheduler and kubelet."""
 
-from tests.support.cluster.pods import pod_manifest
-from tests.support.dra import claim_pod, limits_of, request, wait_offered
-from tests.support.fpga_mappings import start_webhook, try_pod
+from tests.support.dra import (
+    claim_pod,
+    hami_pod,
+    limits_of,
+    request,
+    run_samples,
+    start_gpu_webhook,
+    wait_offered,
+)
+from tests.support.fpga_mappings import try_pod
 from tests.support.nvml import FakeGpu, a100
-from tests.support.wait import wait_until
 
 HAMI = "hami-core-gpu.project-hami.io"
-
-
-def hami_pod(name, annotations=None, **limits):
-    about = {"annotations": {f"nvidia.com/{k}": v for k, v in (annotations or {}).items()}}
-    return pod_manifest(name, {f"nvidia.com/{k}": v for k, v in limits.items()}, metadata=about)
-
-
-def start_gpu_webhook(cluster, make_agent):
-    """On a host of its own, with only the rights that `manifests` grants."""
-    elsewhere = {"stateDir": "/var/lib/webhook", "runtimeDir": "/run/webhook"}
-    config = elsewhere | {
-        "kubelet": {"devicePluginDir": "/run/webhook/none"},
-        "plugins": {name: {"enabled": False} for name in ("vgpu", "lvm", "fpga")},
-        "controllers": {"gpuWebhook": {"enabled": True}},
-    }
-    agent = start_webhook(cluster, make_agent, config)
-    probe = hami_pod("probe", gpumem=1)
-    wait_until(
-        lambda: "resourceClaims" in try_pod(cluster, probe).json().get("spec", {}), timeout=60
-    )
-    return agent
 
 
 def test_hamis_pods_get_the_gpus_and_the_limits_that_they_name(cluster, serve, make_agent, limits):
@@ -36,6 +21,11 @@ def test_hamis_pods_get_the_gpus_and_the_limits_that_they_name(cluster, serve, m
     webhook = start_gpu_webhook(cluster, make_agent)
     wait_offered(cluster, nvml.uuids)
     assert cluster.list("ResourceClaimTemplate") == []  # a dry run makes none
+    (printed,) = run_samples(cluster, "gpu-model")
+    assert large in printed
+    share, as_for_hami = run_samples(cluster, "gpu-share", "hami")
+    assert "CUDA_DEVICE_MEMORY_LIMIT_0=6144m" in share
+    assert "CUDA_DEVICE_SM_LIMIT_1=20" in as_for_hami
 
     def create(name, annotations=None, **limits):
         manifest = hami_pod(name, annotations, **limits)

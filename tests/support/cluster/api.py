@@ -33,9 +33,8 @@ class Api:
 
     def list(self, kind, namespace=None, labels=""):
         query = urlencode({"labelSelector": labels})
-        return _checked(self.request("GET", f"{self.path_of(kind, '', namespace)}?{query}"))[
-            "items"
-        ]
+        found = _checked(self.request("GET", f"{self.path_of(kind, '', namespace)}?{query}"))
+        return found.get("items", [])  # 1.30 leaves it out of some empty lists
 
     def create(self, manifest):
         path = self.path_of(manifest["kind"], "", _namespace_of(manifest))
