@@ -5,6 +5,7 @@ records something. For that long the driver keeps running, whatever the settings
 """
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Mapping, Set
 from functools import partial
 
@@ -44,8 +45,6 @@ class ClaimBook:
         self.loaded = asyncio.Event()
         self.driver = driver
         self.cdi_files = CdiFiles(paths.cdi_dir, driver.name)
-        self.was_lost = False
-        """The file could not be read, and the running pods' claims are not yet in it again."""
         self.knows_pods = False
         """The claims of all of this node's pods have been read."""
         self._bus = bus
@@ -67,12 +66,13 @@ class ClaimBook:
     def in_slices(self) -> frozenset[str]:
         return self._stored.in_slices
 
+    @property
+    def was_lost(self) -> bool:
+        return self._stored.lost
+
     async def run(self) -> None:
         if not self.loaded.is_set():
-            self._stored = await self._store.load() or Stored()
-            held = self._bus.claims_of(self.driver.plugin).allocations
-            moved = held and not self.prepared  # as after a reload to a new stateDir
-            self.was_lost = bool(self._store.problem or moved)
+            await self._load()
             self.loaded.set()
         self._publish()
         try:
@@ -117,9 +117,22 @@ class ClaimBook:
         self._in_use, self.knows_pods = in_use, complete
         self._publish()
 
-    def recovered(self) -> None:
-        self.was_lost = False
+    async def recovered(self) -> None:
+        async with self._editing:
+            stored = replace(self._stored, lost=False)
+            with contextlib.suppress(StoreError):  # the pods' claims are known all the same
+                await self._save(stored)
+            self._stored = stored
         self._publish()
+
+    async def _load(self) -> None:
+        stored = await self._store.load()
+        # Claims that are on the bus and in no file are those from before a new stateDir.
+        lost = self._store.problem or self._bus.claims_of(self.driver.plugin).allocations
+        self._stored = stored or Stored(lost=bool(lost))
+        if lost and not stored:
+            with contextlib.suppress(StoreError):  # without a file, the driver might not start
+                await self._store.save(self._stored)
 
     async def _save(self, stored: Stored, *, publish_after: float = 0) -> None:
         if stored == self._stored:

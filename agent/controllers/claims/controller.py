@@ -90,7 +90,7 @@ class ClaimController:
                 for ref in {claim.ref for pod, claim in uses if pod.status.phase == "Running"}:
                     with contextlib.suppress(AgentError):  # its pod still counts as a holder
                         await self._preparer.prepare(await self._preparer.read(ref))
-                self._book.recovered()
+                await self._book.recovered()
 
     async def _drop_orphans(self) -> None:
         """Forget the claims that no pod has and kubelet does not know, as after `kubeadm reset`.

@@ -67,6 +67,8 @@ class Stored(Struct, frozen=True):
     claims: dict[str, Prepared] = {}
     """By UID."""
     in_slices: frozenset[str] = frozenset()
+    lost: bool = False
+    """An earlier file could not be read, and the running pods' claims are not in this one yet."""
 
 
 def allocations_of(

@@ -315,10 +315,15 @@ def test_a_damaged_record_frees_nothing_and_a_claim_that_nobody_knows_is_forgott
 
     n.agent.kill()
     (n.agent.directory / "state/vgpu-claims.json").write_text("{")
+    n.agent.configure(vgpu(frontEnd="devicePlugin"))
+    api.pause("apiserver")
     n.agent.start()
+    assert free_for_limits(n.agent) == 0
+    api.resume("apiserver")
 
     wait_for_value(lambda: summary(n.agent, "vgpu_claims"), "1 claim is prepared")
     assert variables(n.agent, running)["NVIDIA_VISIBLE_DEVICES"] == n.nvml.uuids[0]
+    wait_for_value(lambda: free_for_limits(n.agent), 1)
 
 
 def test_it_stands_by_for_a_driver_of_its_name_and_lets_that_ones_pods_end(api, node, make_agent):

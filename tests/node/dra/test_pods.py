@@ -146,6 +146,9 @@ def test_a_successor_waits_for_a_pod_that_was_deleted_by_force(cluster, serve):
     first.wait_running()
     second = claim_pod(cluster, "second", restartPolicy="Never")
     second.wait_unschedulable()
+    # The agent forgets a claim that has no pod only if this file does not name it.
+    state = cluster.path("/var/lib/kubelet/dra_manager_state").read_text()
+    assert cluster.get("ResourceClaim", "first")["metadata"]["uid"] in state
 
     cluster.delete("Pod", "first", grace=0)
 
