@@ -34,6 +34,8 @@ class Node:
         self.group = f"test{uuid.uuid4().hex[:8]}"
         self.metrics = Metrics()
         disks.create_group(self.group, "260M")
+        # Or udev activates volumes just as we do. That costs a retry, and these tests make none.
+        disks.lvm("vgchange", "--setautoactivation=n", self.group)
 
     @contextlib.asynccontextmanager
     async def serving(self, **settings):
@@ -89,12 +91,17 @@ def fill(device, mebibytes):
 
 
 async def check_growth_while_mounted(node):
-    handle, target = await node.published(32)
+    """A pod that only reads has the volume first."""
+    handle, reader = await node.published(32, read_only=True)
+    target = node.directory / "target-writer"
+    wanted = Publication(volume_id=handle, target=target, kubelet_pid=os.getpid())
+    await node.store.publisher.publish(wanted)
     (target / "rows").write_text("precious")
     await node.store.grow(handle, 64 * MIB)
     assert await node.store.publisher.expand(handle, target, 64 * MIB) == 64 * MIB
     assert (await node.store.publisher.usage(target)).space.total > 50 * MIB
-    assert (target / "rows").read_text() == "precious"
+    assert (reader / "rows").read_text() == "precious"
+    await node.store.publisher.unpublish(handle, reader)
     await node.remove(handle, target)
 
 

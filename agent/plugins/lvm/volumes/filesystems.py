@@ -12,7 +12,7 @@ from agent.devices.volumes import MIB, SMALLEST_VOLUME, Amount, Usage, VolumeErr
 from agent.host.mounts import mounted_at
 from agent.plugins.lvm.volumes.programs import run
 
-BLKZEROOUT = 0x127F
+BLKZEROOUT, EXT4_IOC_RESIZE_FS = 0x127F, 0x40086610
 # A step cannot be interrupted, and pods' requests queue behind it: half a second on a hard disk.
 WIPE_STEP = 64 * MIB
 
@@ -53,12 +53,9 @@ def make_read_only(target: Path) -> None:
 
 def open_to_all(root: Path) -> None:
     """Let a pod of any user write to a new file system, also after a power cut."""
-    descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with _directory(root) as descriptor:
         os.fchmod(descriptor, 0o777)
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def bind_device(device: Path, target: Path) -> None:
@@ -87,8 +84,11 @@ def remove_target(target: Path) -> None:
 def grow(device: Path, target: Path, fs_type: str) -> None:
     if fs_type == "xfs":
         run("xfs_growfs", "-d", target)
-    else:
-        run("resize2fs", device)
+        return
+    # resize2fs makes this call on the device's first mount, which fails if that pod only reads.
+    with _directory(target) as descriptor:
+        blocks = size_of(device) // os.fstatvfs(descriptor).f_bsize
+        fcntl.ioctl(descriptor, EXT4_IOC_RESIZE_FS, struct.pack("Q", blocks))
 
 
 def size_of(device: Path) -> int:
@@ -105,6 +105,15 @@ def usage(target: Path) -> Usage:
         Amount(*(count * found.f_frsize for count in blocks)),
         Amount(found.f_files, found.f_files - found.f_ffree, found.f_favail),
     )
+
+
+@contextlib.contextmanager
+def _directory(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 @contextlib.contextmanager

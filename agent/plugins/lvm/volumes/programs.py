@@ -14,7 +14,6 @@ PACKAGES = {
     "mount": "mount",
     "umount": "mount",
     "mkfs.ext4": "e2fsprogs",
-    "resize2fs": "e2fsprogs",
     "mkfs.xfs": "xfsprogs",
     "xfs_growfs": "xfsprogs",
 }
