@@ -71,7 +71,7 @@ def running_guest(directory):
 def _packages(directory):
     """Compiled here, since the machine would take minutes over it."""
     target = directory / "packages"
-    uv = (sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--compile-bytecode")
+    uv = (sys.executable, "-m", "uv", "pip", "install", "-q", "--no-deps", "--compile-bytecode")
     for wanted in (("-r", ROOT / "requirements/runtime.lock"), (ROOT,)):
         subprocess.run([*uv, "--target", target, *wanted], check=True)
     members = ("-C", directory, "packages", "-C", ROOT / "systemd", "device-agent.service")
