@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import msgspec
 from msgspec import Struct
 
+from agent.devices.lists import qualified
 from agent.devices.model import Allocation, mark
 from agent.devices.topics import Bus
 from agent.plugins.lvm import capacity
@@ -55,7 +56,10 @@ class Account:
         return {uid: sum(sizes.values()) for uid, sizes in units.items()}
 
     def is_cordoned(self, pool: Pool) -> bool:
-        return bool(self._bus.cordons.value.names & {PLUGIN, pool.volume_group, pool.pool_name})
+        names = {pool.volume_group, pool.pool_name}
+        plain = names - self._bus.inventories.value.keys()  # a plugin's name means that plugin
+        meant = {PLUGIN, *plain, *(qualified(PLUGIN, name) for name in names)}
+        return bool(self._bus.cordons.value.names & meant)
 
     def spare(self, pool: Pool, scan: Scan) -> int:
         return capacity.spare_bytes(pool, scan, self.requests(pool))

@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from agent.devices.model import Inventory
+from agent.devices.topics import Cordons
 from agent.devices.volumes import NewVolume, Publication, RefusedError, VolumeError
 from agent.plugins.lvm import capacity
 from agent.plugins.lvm.groups import Fullness, LvmError, Scan, Volume, VolumeGroup
@@ -173,3 +175,23 @@ async def test_nothing_is_granted_or_refused_on_what_is_unknown(disk):
         await disk.claim(1)
     assert (unknown_holders.type, unknown_disks.type) == (VolumeError, VolumeError)
     assert (disk.running, disk.store.free.value) == (False, {"ssd": 90 * GIB})
+
+
+@pytest.mark.parametrize(
+    ("name", "cordon", "cordoned"),
+    [
+        ("fast", "fast", True),
+        ("fast", "ssd", True),
+        ("fast", "lvm", True),
+        ("lvm", "lvm/lvm", True),
+        ("vgpu", "lvm/vgpu", True),
+        ("vgpu", "vgpu", False),
+        ("fast", "lvm/other", False),
+    ],
+)
+async def test_a_cordon_means_for_claims_what_it_means_for_units(disk, name, cordon, cordoned):
+    bus, pool = disk.node.bus, replace(POOL, name=name)
+    bus.inventories.publish({**bus.inventories.value, "vgpu": Inventory()})
+    bus.cordons.publish(Cordons(frozenset({cordon})))
+    free = disk.node.plugin.account.free_for_claims(pool, scan_with())
+    assert free == (0 if cordoned else 90 * GIB)
