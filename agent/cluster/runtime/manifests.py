@@ -33,6 +33,8 @@ class Rule(msgspec.Struct, frozen=True):
     names: tuple[str, ...] = ()
     optional: bool = False
     """The controller also works without it, so `doctor` does not insist."""
+    role: str = NAME
+    """Under a name of its own, it outlasts applying what another configuration prints."""
 
 
 class Webhook(msgspec.Struct, frozen=True):
@@ -134,10 +136,11 @@ def crd(
 def render(requirements: Requirements) -> list[Json]:
     """All but the webhooks, in an order in which they can be applied."""
     objects = [*requirements.crds, header("v1", "ServiceAccount", NAME, ACCOUNT_NAMESPACE)]
-    for namespace in sorted({rule.namespace for rule in requirements.rules}):
-        objects += _role(
-            namespace, [rule for rule in requirements.rules if rule.namespace == namespace]
-        )
+    roles: dict[tuple[str, str], list[Rule]] = {}
+    for rule in requirements.rules:
+        roles.setdefault((rule.role, rule.namespace), []).append(rule)
+    for (name, namespace), rules in sorted(roles.items()):
+        objects += _role(name, namespace, rules)
     return [*objects, *requirements.objects]
 
 
@@ -159,12 +162,12 @@ def header(api_version: str, kind: str, name: str, namespace: str = "") -> Json:
     return {"apiVersion": api_version, "kind": kind, "metadata": metadata}
 
 
-def _role(namespace: str, rules: Iterable[Rule]) -> list[Json]:
+def _role(name: str, namespace: str, rules: Iterable[Rule]) -> list[Json]:
     kind = "Role" if namespace else "ClusterRole"
-    role = {**header(f"{_RBAC}/v1", kind, NAME, namespace), "rules": _policy_rules(rules)}
+    role = {**header(f"{_RBAC}/v1", kind, name, namespace), "rules": _policy_rules(rules)}
     binding = {
-        **header(f"{_RBAC}/v1", f"{kind}Binding", NAME, namespace),
-        "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": NAME},
+        **header(f"{_RBAC}/v1", f"{kind}Binding", name, namespace),
+        "roleRef": {"apiGroup": _RBAC, "kind": kind, "name": name},
         "subjects": [
             {"kind": "ServiceAccount", "name": NAME, "namespace": ACCOUNT_NAMESPACE},
             {"kind": "Group", "name": GROUP, "apiGroup": _RBAC},

@@ -1,5 +1,7 @@
 """What volumes need from the cluster. On a node, kubelet's own credentials have all of it."""
 
+from msgspec.structs import replace
+
 from agent.cluster.kinds import CSI_DRIVERS, NODES, PODS, Json
 from agent.cluster.runtime.manifests import (
     WATCH,
@@ -14,6 +16,7 @@ from agent.controllers.volumes.records import CAPACITIES, CLAIMS, CLASSES, LEASE
 from agent.controllers.volumes.settings import VolumesSettings
 from agent.devices.volumes import DRIVER
 
+ROLE = "device-agent-volumes"
 POLICY = "device-agent-volume-orders"
 _ADMISSION = "admissionregistration.k8s.io/v1"
 
@@ -34,7 +37,9 @@ def requirements(_settings: VolumesSettings) -> Requirements:
         event_rule(namespace=""),
         *lease_rules(NAMESPACE, LEASE),
     )
-    return Requirements(rules=rules, objects=(_driver(), *_policy()))
+    # Nodes print manifests too, and theirs would replace a role of the usual name.
+    own = tuple(replace(rule, role=ROLE) for rule in rules)
+    return Requirements(rules=own, objects=(_driver(), *_policy()))
 
 
 def _driver() -> Json:
