@@ -111,13 +111,15 @@ def _format(device: Path, wanted: Publication) -> None:
 
 def _attach(device: Path, wanted: Publication, options: list[str]) -> None:
     target = wanted.target
-    if mounted_at(target):
-        _check_holds(target, device)
-    elif wanted.block:
-        filesystems.bind_device(device, target)
-    else:
-        filesystems.mount(device, target, wanted.fs_type, options)
-    if not wanted.kubelet_pid or mounted_at(target, wanted.kubelet_pid) != mounted_at(target):
+    if not mounted_at(target):
+        if wanted.block:
+            filesystems.bind_device(device, target)
+        else:
+            filesystems.mount(device, target, wanted.fs_type, options)
+    if not (mounted := mounted_at(target)):  # with `nofail`, mount can succeed and do nothing
+        raise VolumeError(f"nothing is mounted at {target}; check that {device} exists")
+    _check_holds(target, device)
+    if not wanted.kubelet_pid or mounted_at(target, wanted.kubelet_pid) != mounted:
         filesystems.unmount(target)
         raise RefusedError(
             "kubelet cannot see the agent's mounts, so the pod would write to the root disk; run "

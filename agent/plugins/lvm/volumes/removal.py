@@ -104,8 +104,17 @@ class Remover:
         # A thin pool zeroes each block that it hands out, and a wipe would only fill it.
         if (not pool or pool.wipe) and not volume.thin_pool and BLANK not in volume.tags:
             async with self._wipes:
+                await self._check_still_doomed(handle)
                 await self._wipe(handle)
+            await self._check_still_doomed(handle)
         await self._remove(handle)
+
+    async def _check_still_doomed(self, handle: Handle) -> None:
+        """A wipe, or the wait for one, can take hours. Somebody may have come to the rescue."""
+        volume = rules.find(await self._scanner.fresh(), handle)
+        if volume is None or DOOMED not in volume.tags:
+            raise VolumeError(f"{handle} is no longer marked for removal")
+        rules.check_no_snapshots(handle, volume)
 
     async def _wipe(self, handle: Handle) -> None:
         await self._operations.step(commands.activate, handle)
