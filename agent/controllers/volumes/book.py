@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from agent.controllers.volumes import orders
 from agent.controllers.volumes.memory import NodeMemory
-from agent.controllers.volumes.orders import DONE, WAITING, Answer, Order
+from agent.controllers.volumes.orders import DONE, MAKE, WAITING, Answer, Order
 from agent.controllers.volumes.records import Node
 
 # Of each verb, so that slow wipes keep no claim waiting. A Node's annotations may have 256 KiB.
@@ -45,6 +45,13 @@ class OrderBook:
 
     def withdraw(self, key: str) -> None:
         del self.wanted[key]
+
+    def reinstate(self, name: str) -> None:
+        """Let the order to make this volume stand after all, in place of what has replaced it."""
+        for key, order, _ in self.answered(MAKE):
+            if name in order.names:
+                others = {k: o for k, o in self.wanted.items() if o.names.isdisjoint(order.names)}
+                self.wanted = others | {key: order}
 
     @property
     def silence(self) -> str:

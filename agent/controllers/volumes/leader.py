@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from agent.cluster.runtime.cache import Handler
@@ -14,6 +15,7 @@ from agent.controllers.volumes.inputs import Inputs
 from agent.controllers.volumes.memory import NodeMemory
 from agent.controllers.volumes.provisioning import Provisioning
 from agent.controllers.volumes.records import Claim, Node, Pod, StorageClass
+from agent.controllers.volumes.rejections import accepted
 from agent.controllers.volumes.upkeep import Upkeep, is_let_go
 from agent.controllers.volumes.writer import Writer
 from agent.quantity import approximate_bytes
@@ -76,13 +78,15 @@ class Leader:
 
     async def _reconcile(self, name: str) -> float | None:
         await self.inputs.synced()
+        memory = self._memory[name]
         for volume in filter(is_let_go, self.inputs.volumes_on[name]):
-            await self._writer.release_volume(volume)
+            tell = partial(self._writer.tell_volume, volume, "Warning", "VolumeFailedDelete")
+            await accepted(self._writer.release_volume(volume), volume.handle, memory, tell)
         node = self.inputs.nodes.records.get(name)
         if node is None:
-            await self._without_node(name)
-            return None
-        memory = self._memory[name]
+            del self._memory[name]
+            await self._without_node(name, memory)
+            return memory.end_reconcile()
         replaced, until = memory.superseded
         if replaced == node.metadata.annotations.orders and time.monotonic() < until:
             return ECHO_SECONDS  # our own change is on its way, and brings us back sooner
@@ -102,7 +106,8 @@ class Leader:
         await capacity.publish(node, room, self.inputs, self._writer)
         if provisioning.to_hand_back:
             for claim, reason in provisioning.to_hand_back.items():
-                await self._hand_back(claim, reason)
+                if not await self._hand_back(claim, reason, memory):
+                    book.reinstate(claim.new_volume_name)
             await self._set_orders(node, book)
 
     async def _set_orders(self, node: Node, book: OrderBook) -> None:
@@ -111,13 +116,12 @@ class Leader:
             until = time.monotonic() + ECHO_SECONDS
             book.memory.superseded = node.metadata.annotations.orders, until
 
-    async def _without_node(self, name: str) -> None:
+    async def _without_node(self, name: str, memory: NodeMemory) -> None:
         """Its volumes and their claims stay, since it may join again with its disks."""
-        self._memory.pop(name, None)
         for each in self.inputs.capacities_on[name]:
             await self._writer.delete_capacity(each)
         for claim in filter(self.inputs.class_of, self.inputs.claims_on[name]):
-            await self._hand_back(claim, f"node {name} has left the cluster")
+            await self._hand_back(claim, f"node {name} has left the cluster", memory)
         for volume in self.inputs.volumes_on[name]:
             if volume.phase == "Released" and volume.deletes:
                 message = (
@@ -126,9 +130,11 @@ class Leader:
                 )
                 self._writer.tell_volume(volume, "Warning", "VolumeRemovalWaits", message)
 
-    async def _hand_back(self, claim: Claim, reason: str) -> None:
-        await self._writer.hand_back(claim)
-        self._writer.tell_claim(claim, "Warning", "ProvisioningFailed", reason)
+    async def _hand_back(self, claim: Claim, reason: str, memory: NodeMemory) -> bool:
+        tell = partial(self._writer.tell_claim, claim, "Warning", "ProvisioningFailed")
+        if done := await accepted(self._writer.hand_back(claim), claim.metadata.uid, memory, tell):
+            tell(reason)
+        return done
 
     async def _advise(self, key: str) -> float | None:
         """The scheduler sends such a claim to no node, and does not say why."""

@@ -2,15 +2,16 @@
 
 import time
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
-from agent.cluster.errors import ApiError, UnavailableError
 from agent.controllers.volumes import classes
 from agent.controllers.volumes.book import OrderBook
 from agent.controllers.volumes.inputs import Inputs
 from agent.controllers.volumes.orders import DISCARD, DONE, MAKE, REFUSED, Answer, Order
 from agent.controllers.volumes.records import Claim, StorageClass
+from agent.controllers.volumes.rejections import accepted
 from agent.controllers.volumes.writer import Writer
 from agent.devices.volumes import Granted, NewVolume
 from agent.quantity import format_bytes
@@ -21,7 +22,6 @@ POD_SECONDS = 2.0
 GATHER_SECONDS = 15.0
 # The scheduler judges each claim alone, so it would choose the same node again and again.
 CEILING_SECONDS = 30.0
-REJECTED_SECONDS = 10.0  # until a PersistentVolume that the server has rejected is tried again
 MAX_OF_A_POD = 100  # they travel in one order, and a Node's annotations may have 256 KiB
 
 
@@ -67,29 +67,29 @@ class Provisioning:
                 claims, reason if answer.reason else self._book.silence
             )
             await self._take_back(key, order, silent=True)
-        elif answer.reason and self._book.memory.is_new((key, answer.reason)):
+        elif self._book.memory.is_new((key, answer.reason)):
             for claim in claims:
-                message = f"waiting for node {self._node}: {answer.reason}"
-                self._writer.tell_claim(claim, "Warning", "ProvisioningFailed", message)
+                self._tell_of_wait(claim, answer.reason)
+
+    def _tell_of_wait(self, claim: Claim, reason: str) -> None:
+        """Only once the order stands, so that the Event does not compete with it for the server."""
+        waiting = f"waiting for node {self._node}"
+        if reason:
+            self._writer.tell_claim(claim, "Warning", "ProvisioningFailed", f"{waiting}: {reason}")
+        else:
+            message = f"{waiting} to make the volume"
+            self._writer.tell_claim(claim, "Normal", "Provisioning", message)
 
     async def _create(self, wanted: NewVolume, granted: Granted) -> None:
         claim = self._waiting_for(wanted)
         if not claim or not (storage_class := self._inputs.class_of(claim)):
             return
         memory = self._book.memory
-        try:
-            await self._writer.create_volume(claim, storage_class, granted)
-        except UnavailableError:
-            raise
-        except ApiError as error:  # as by an admission policy; the node's other work goes on
-            memory.has_come(time.monotonic() + REJECTED_SECONDS)
-            if memory.is_new((granted, str(error))):
-                message = f"cannot create its PersistentVolume: {error}"
-                self._writer.tell_claim(claim, "Warning", "ProvisioningFailed", message)
-        else:
-            if memory.is_new(granted):
-                message = f"made {granted.handle} of {format_bytes(granted.size)} on {self._node}"
-                self._writer.tell_claim(claim, "Normal", "ProvisioningSucceeded", message)
+        create = self._writer.create_volume(claim, storage_class, granted)
+        tell = partial(self._writer.tell_claim, claim, "Warning", "ProvisioningFailed")
+        if await accepted(create, granted, memory, tell) and memory.is_new(granted):
+            message = f"made {granted.handle} of {format_bytes(granted.size)} on {self._node}"
+            self._writer.tell_claim(claim, "Normal", "ProvisioningSucceeded", message)
 
     async def _take_back(self, key: str, order: Order, *, silent: bool = False) -> None:
         """Whatever became of a make order, only the node knows whether it left volumes."""
@@ -126,9 +126,6 @@ class Provisioning:
                 _new_volume(each, of) for each in group if (of := self._inputs.class_of(each))
             )
             book.place(Order(MAKE, volumes))
-            for each in group:
-                message = f"waiting for node {self._node} to make the volume"
-                self._writer.tell_claim(each, "Normal", "Provisioning", message)
 
     def _obstacle(self, group: Sequence[Claim]) -> str:
         """A pod with one claim bound here, and no room for its next, would be stuck for good."""

@@ -3,10 +3,13 @@
 Only a PersistentVolume that is Released and says Delete orders a removal. No absence does.
 """
 
+from functools import partial
+
 from agent.controllers.volumes.book import OrderBook
 from agent.controllers.volumes.inputs import Inputs
 from agent.controllers.volumes.orders import DONE, GROW, REMOVE, Answer, Order
 from agent.controllers.volumes.records import Volume
+from agent.controllers.volumes.rejections import accepted
 from agent.controllers.volumes.writer import Writer
 from agent.quantity import format_bytes
 
@@ -62,16 +65,21 @@ class Upkeep:
 
     async def _complete(self, order: Order, answer: Answer, volume: Volume) -> None:
         """The order stands until the cache shows the result, so a new leader goes on from here."""
+        writer, memory = self._writer, self._book.memory
         if order.verb == REMOVE:
+            tell = partial(writer.tell_volume, volume, "Warning", "VolumeFailedDelete")
             if not volume.terminating:
-                await self._writer.delete_volume(volume)
+                await accepted(writer.delete_volume(volume), order, memory, tell)
             elif volume.has_finalizer:
-                await self._writer.release_volume(volume)
+                await accepted(writer.release_volume(volume), order, memory, tell)
         elif answer.granted and (size := answer.granted[0].size) >= order.size:
-            await self._writer.resize_volume(volume, size)
-            if (claim := self._inputs.claim_of(volume)) and self._book.memory.is_new(order):
+            if not (claim := self._inputs.claim_of(volume)):
+                return
+            resize = writer.resize_volume(volume, size)
+            tell = partial(writer.tell_claim, claim, "Warning", "VolumeResizeFailed")
+            if await accepted(resize, order, memory, tell) and memory.is_new(order):
                 message = f"grew {volume.handle} to {format_bytes(size)}; kubelet does the rest"
-                self._writer.tell_claim(claim, "Normal", "VolumeResized", message)
+                writer.tell_claim(claim, "Normal", "VolumeResized", message)
 
     def _explain(self, key: str, order: Order, answer: Answer, volume: Volume) -> None:
         book = self._book

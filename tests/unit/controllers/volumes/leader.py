@@ -2,7 +2,7 @@
 
 import msgspec
 
-from agent.cluster.runtime.cache import Cache
+from agent.cluster.runtime.cache import Cache, State
 from agent.controllers.volumes import orders
 from agent.controllers.volumes.book import OrderBook
 from agent.controllers.volumes.inputs import Inputs
@@ -35,9 +35,10 @@ def claim(name="data", size="1", uid="1", **spec):
     return msgspec.convert(found, Claim)
 
 
-async def reconcile(cached, server, *, standing=None, answer=None, free=0):
-    """Return the node's order book afterwards."""
+def inputs_with(cached, *, standing=None, answer=None, free=0):
     inputs = Inputs(*(Cache() for _ in range(6)))
+    for cache in inputs.caches:
+        cache.state = State.SYNCED
     caches = {Claim: inputs.claims, Volume: inputs.volumes, StorageClass: inputs.classes}
     for record in (*cached, msgspec.convert(volumes.storage_class(), StorageClass)):
         if isinstance(record, Pod):
@@ -49,7 +50,14 @@ async def reconcile(cached, server, *, standing=None, answer=None, free=0):
         orders.REPORT: orders.written(NodeReport({"ssd": free}, {"id": answer} if answer else {})),
     }
     node = msgspec.convert({"metadata": {"name": "n", "annotations": notes}}, Node)
-    book = OrderBook(node, NodeMemory())
+    inputs.nodes._put("n", "n", node)
+    return inputs
+
+
+async def reconcile(cached, server, **node):
+    """Return the node's order book afterwards."""
+    inputs = inputs_with(cached, **node)
+    book = OrderBook(inputs.nodes.records["n"], NodeMemory())
     with inputs.indexed():
         for step in (Provisioning, Upkeep):
             await step(book, inputs, server).reconcile()

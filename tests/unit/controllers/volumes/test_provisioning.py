@@ -1,13 +1,17 @@
 """No claim may keep a node from its other work, or its pod from another node."""
 
 import pytest
+from msgspec.structs import replace
 
 from agent.cluster.errors import ForbiddenError
 from agent.controllers.volumes import capacity
+from agent.controllers.volumes.leader import Leader
 from agent.controllers.volumes.orders import Answer, Order
 from agent.controllers.volumes.records import Pod
 from agent.devices.volumes import Granted, NewVolume
-from tests.unit.controllers.volumes.leader import Server, claim, reconcile
+from agent.telemetry.metrics import Metrics
+from tests.unit.controllers.volumes.leader import Server, claim, inputs_with, reconcile
+from tests.unit.controllers.volumes.test_removal import RELEASED, REMOVE
 
 MIB = 2**20
 MAKE = Order("make", (NewVolume("pvc-1", "ssd", 32 * MIB, "default/data"),))
@@ -30,18 +34,56 @@ async def test_a_node_that_has_refused_is_not_chosen_again(request_mib, publishe
     assert capacity.room_on(book.report, book.wanted, book.memory) == {"ssd": published}
 
 
-async def test_a_rejected_persistent_volume_is_told_and_tried_again():
-    class Strict(Server):
-        async def create_volume(self, *_arguments):
-            raise ForbiddenError("a policy denies it")
+class Strict(Server):
+    """A policy denies every change to a claim or a volume."""
 
-    done = Answer("done", granted=(Granted("ssd/pvc-1", 32 * MIB),))
-    cached = [claim(), *pod_with(claim("next", uid="2"))]
-    book = await reconcile(cached, server := Strict(), standing=MAKE, answer=done)
+    orders = None
 
-    assert "cannot create its PersistentVolume: a policy denies it" in server.events
-    assert [order.names for order in book.wanted.values()] == [{"pvc-1"}, {"pvc-2"}]
-    assert 0 < book.memory.end_reconcile() <= 10
+    async def set_orders(self, _node, wanted):
+        self.orders = list(wanted.values())
+
+    async def create_capacity(self, *_arguments):
+        pass
+
+    async def deny(self, *_arguments):
+        raise ForbiddenError("a policy denies it")
+
+    create_volume = resize_volume = release_volume = delete_volume = hand_back = deny
+
+
+DONE = Answer("done", granted=(Granted("ssd/pvc-1", 32 * MIB),))
+GROW = replace(REMOVE, verb="grow", size=32 * MIB)
+GROWING = [claim(size="32Mi", volumeName="pvc-1"), replace(RELEASED, phase="Bound")]
+
+
+@pytest.mark.parametrize(
+    ("cached", "standing", "answer"),
+    [
+        pytest.param([claim()], MAKE, DONE, id="create"),
+        pytest.param([claim()], MAKE, Answer("refused", "full"), id="hand-back"),
+        pytest.param(GROWING, GROW, DONE, id="resize"),
+        pytest.param([RELEASED], REMOVE, DONE, id="delete"),
+        pytest.param([replace(RELEASED, terminating=True)], REMOVE, DONE, id="release"),
+        pytest.param([replace(RELEASED, terminating=True, deletes=False)], None, None, id="let-go"),
+    ],
+)
+async def test_a_rejected_write_is_told_and_tried_again(cached, standing, answer):
+    cached = [*cached, *pod_with(claim("next", uid="2"))]
+    inputs, server = inputs_with(cached, standing=standing, answer=answer), Strict()
+    with inputs.indexed():
+        again = await Leader(inputs, server, Metrics())._reconcile("n")
+
+    assert sum("a policy denies it" in each for each in server.events) == 1
+    (new,) = [order for order in server.orders if order != standing]
+    assert (new.names, len(server.orders)) == ({"pvc-2"}, 2 if standing else 1)
+    assert 0 < again <= 10
+
+
+async def test_a_claim_is_told_of_its_wait_once_the_order_stands():
+    await reconcile(pod_with(claim()), server := Server())
+    assert server.events == []
+    await reconcile(pod_with(claim()), server, standing=MAKE)
+    assert server.events == ["waiting for node n to make the volume"]
 
 
 @pytest.mark.parametrize("size", ["1e400", "1e9999"])
