@@ -187,6 +187,8 @@ class Qos:
 
     async def _keep_evicting(self) -> None:
         while await self._sampled.wait():
+            if not self._pods.synced:
+                self._evictor.excuse_silence()
             if self._may_evict("memory"):
                 await self._relieve_memory()
             if self._may_evict("cpu"):

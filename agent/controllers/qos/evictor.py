@@ -5,7 +5,7 @@ It never ends a container itself, so disruption budgets and grace periods hold.
 
 import asyncio
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -35,6 +35,8 @@ REST_SECONDS: dict[Resource, float] = {"memory": 4, "cpu": 20}
 # Nobody is evicted on older figures.
 FRESH_SECONDS = 5
 REQUEST_SECONDS = 5
+# Then a pod waits behind the others: its eviction alone may fail, as in a broken webhook.
+UNANSWERED_TRIES = 2
 DECISIONS_KEPT = 10
 
 API_SERVER, BUDGET, REFUSED, STALE = BLOCKERS = ("api_server", "budget", "refused", "stale")
@@ -66,6 +68,7 @@ class Evictor:
         self._notices = {each: Notice("eviction blocked", resource=each) for each in REST_SECONDS}
         self._rest_until = dict.fromkeys(REST_SECONDS, 0.0)
         self._evicted: set[str] = set()
+        self._unanswered: Counter[str] = Counter()
         self._outcomes = metrics.counter(
             "qos_evictions_total",
             "Evictions of batch pods that were asked for: evicted, or what blocked them.",
@@ -79,7 +82,13 @@ class Evictor:
         """The watch lags our own evictions."""
         by_uid = {pod.record.metadata.uid: pod for pod in pods}
         self._evicted &= by_uid.keys()
+        for uid in self._unanswered.keys() - by_uid.keys():
+            del self._unanswered[uid]
         return [replace(p, leaving=True) if u in self._evicted else p for u, p in by_uid.items()]
+
+    def excuse_silence(self) -> None:
+        """The server is away for all, so the requests that it left unanswered change no order."""
+        self._unanswered.clear()
 
     async def cover(
         self, resource: Resource, shortage: Shortage | None, measured_at: float
@@ -93,7 +102,7 @@ class Evictor:
     async def _evict_for(self, shortage: Shortage, measured_at: float) -> Block | None:
         """A pod that is refused makes way for the next. One of unknown fate ends the round."""
         left, block = shortage.amount, None
-        for candidate in shortage.candidates:
+        for candidate in sorted(shortage.candidates, key=self._turn):
             if left <= 0:
                 break
             if time.monotonic() - measured_at > FRESH_SECONDS:
@@ -105,8 +114,12 @@ class Evictor:
                 continue
             block = refusal
             if refusal.reason == API_SERVER:
+                self._unanswered[candidate.pod.record.metadata.uid] += 1
                 break
         return block if left > 0 else None
+
+    def _turn(self, candidate: Candidate) -> int:
+        return self._unanswered[candidate.pod.record.metadata.uid] // UNANSWERED_TRIES
 
     async def _evict(self, shortage: Shortage, candidate: Candidate) -> Block | None:
         meta, why = candidate.pod.record.metadata, shortage.about(candidate)
