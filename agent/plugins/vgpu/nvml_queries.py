@@ -101,9 +101,11 @@ class Queries:
             ):
                 mig = nvml.nvmlDeviceGetMigDeviceHandleByIndex(handle, index)
                 uuid = nvml.nvmlDeviceGetUUID(mig)
-                found, gpu_instance = known.get(uuid), nvml.nvmlDeviceGetGpuInstanceId(mig)
-                if not found or found.gpu_instance != gpu_instance:
-                    found = self._instance(handle, gpu, mig, uuid, gpu_instance)
+                # A UUID comes from the place, so it can come back with another profile.
+                facts = self._instance_facts(mig)
+                found = known.get(uuid)
+                if not found or any(getattr(found, key) != facts[key] for key in facts):
+                    found = self._instance(handle, gpu, mig, uuid, facts)
                 yield found, mig
 
     def read(self, handle: Any, instances: Sequence[tuple[Instance, Any]]) -> Reading:
@@ -155,38 +157,46 @@ class Queries:
                     peers[_parse_address(nvml.nvmlDeviceGetNvLinkRemotePciInfo(handle, link))] += 1
         return peers
 
-    def _instance(self, parent: Any, gpu: Gpu, mig: Any, uuid: str, gpu_instance: int) -> Instance:
-        nvml = self._nvml
-        size = nvml.nvmlDeviceGetAttributes(mig)
-        info = self._supported(
-            lambda: nvml.nvmlGpuInstanceGetInfo(
-                nvml.nvmlDeviceGetGpuInstanceById(parent, gpu_instance)
-            )
-        )
-        return Instance(
-            uuid=uuid,
-            parent=gpu.uuid,
-            gpu_instance=gpu_instance,
-            compute_instance=nvml.nvmlDeviceGetComputeInstanceId(mig),
-            profile=profile_name(
-                gpu_slices=size.gpuInstanceSliceCount,
-                compute_slices=size.computeInstanceSliceCount,
-                memory_mib=size.memorySizeMB,
-                parent_mib=gpu.memory_mib,
-                suffix=self._profile_suffix(parent, info.profileId) if info else "",
-            ),
-            placement=(info.placement.start, info.placement.size) if info else None,
-            memory_mib=size.memorySizeMB,
-            gpu_slices=size.gpuInstanceSliceCount,
-            compute_slices=size.computeInstanceSliceCount,
-            multiprocessors=size.multiprocessorCount,
-            engines={
+    def _instance_facts(self, mig: Any) -> dict[str, Any]:
+        """The fields of an `Instance` that are cheap enough to ask for at each probe."""
+        size = self._nvml.nvmlDeviceGetAttributes(mig)
+        return {
+            "gpu_instance": self._nvml.nvmlDeviceGetGpuInstanceId(mig),
+            "memory_mib": size.memorySizeMB,
+            "gpu_slices": size.gpuInstanceSliceCount,
+            "compute_slices": size.computeInstanceSliceCount,
+            "multiprocessors": size.multiprocessorCount,
+            "engines": {
                 "copy": size.sharedCopyEngineCount,
                 "decoder": size.sharedDecoderCount,
                 "encoder": size.sharedEncoderCount,
                 "jpeg": size.sharedJpegCount,
                 "ofa": size.sharedOfaCount,
             },
+        }
+
+    def _instance(
+        self, parent: Any, gpu: Gpu, mig: Any, uuid: str, facts: dict[str, Any]
+    ) -> Instance:
+        nvml = self._nvml
+        info = self._supported(
+            lambda: nvml.nvmlGpuInstanceGetInfo(
+                nvml.nvmlDeviceGetGpuInstanceById(parent, facts["gpu_instance"])
+            )
+        )
+        return Instance(
+            uuid=uuid,
+            parent=gpu.uuid,
+            compute_instance=nvml.nvmlDeviceGetComputeInstanceId(mig),
+            profile=profile_name(
+                gpu_slices=facts["gpu_slices"],
+                compute_slices=facts["compute_slices"],
+                memory_mib=facts["memory_mib"],
+                parent_mib=gpu.memory_mib,
+                suffix=self._profile_suffix(parent, info.profileId) if info else "",
+            ),
+            placement=(info.placement.start, info.placement.size) if info else None,
+            **facts,
         )
 
     def _profile_suffix(self, parent: Any, profile_id: int) -> str:

@@ -14,7 +14,7 @@ from agent.plugins.vgpu.mig import profile_name, with_instances
 from agent.plugins.vgpu.nvml import SystemNvml
 from agent.plugins.vgpu.settings import Override, VgpuSettings
 from agent.settings.types import Duration
-from tests.support.mig import IN_USE, NO_ROOM, RefusedError
+from tests.support.mig import IN_USE, NO_ROOM, RefusedError, place
 from tests.support.nvml import MIB, StandInNvml, a100, write_limit_library
 from tests.unit.plugins.vgpu.making import GPU, A, B, C, allocation
 
@@ -126,6 +126,18 @@ async def test_instances_are_followed_as_they_come_and_go(rig, nvml):
     (large,) = nvml.create_instances(0, "3g.20gb")
     await rig.until(lambda: offered(rig) == {GPU: {B}, SMALL: {second}, LARGE: {large}})
     assert rig.metric("gpu_memory_used_bytes", gpu=first) is None
+
+
+@pytest.mark.parametrize("successor", ["1c.3g.20gb", "4g.20gb"])
+async def test_a_uuid_that_comes_back_with_another_size_is_not_sold_as_before(rig, nvml, successor):
+    (uuid,) = nvml.create_instances(0, "3g.20gb")
+    await rig.start(**MIXED)
+    await rig.until(lambda: rig.listed(resource=LARGE) == {uuid})
+    other = a100()
+    place(other, successor, 0).uuid = uuid
+    nvml.change(0, instances=other.instances)  # between two probes
+    await rig.until(lambda: rig.device(uuid).nicknames == (successor,))
+    assert rig.listed(resource=LARGE) == set()
 
 
 def test_the_stand_in_refuses_as_the_driver_does(tmp_path):
