@@ -22,6 +22,8 @@ class Memory(Struct, frozen=True):
     boot_id: str = ""
     gpus: dict[str, Gpu] = {}
     faults: dict[str, Fault] = {}
+    uncorrected: dict[str, int] = {}
+    """Each GPU's count of uncorrected memory errors at its last probe."""
 
 
 class GpuState:
@@ -44,6 +46,7 @@ class GpuState:
         self.problem = ""
         self._faults: dict[str, Fault] = {}
         self._defects: dict[str, dict[Defect, bool]] = {}
+        self._uncorrected: dict[str, int] = {}
         self._silent: dict[str, str] = {}
         self._parents: dict[str, str] = {}  # by the UUID of an instance
         self._may_have_changed = False
@@ -54,12 +57,13 @@ class GpuState:
         self._faulted = faulted
 
     def memory(self, boot_id: str) -> Memory:
-        return Memory(boot_id, dict(self.gpus), dict(self._faults))
+        return Memory(boot_id, dict(self.gpus), dict(self._faults), dict(self._uncorrected))
 
     def recall(self, memory: Memory) -> None:
         self.unconfirmed |= memory.gpus.keys() - self.gpus.keys()
         self.gpus = memory.gpus | self.gpus
         self._faults = memory.faults | self._faults
+        self._uncorrected = memory.uncorrected | self._uncorrected
         self._parents = {i.uuid: i.parent for gpu in self.gpus.values() for i in gpu.instances}
 
     def lose_sight(self) -> None:
@@ -109,13 +113,12 @@ class GpuState:
                 for facts in (self._parents, self._faults, self.readings):
                     facts.pop(gone, None)
         self._parents |= {each.uuid: uuid for each in gpu.instances}
+        if reading.uncorrected_errors is not None:
+            self._count_errors(gpu, reading.uncorrected_errors)
         self.gpus[uuid] = gpu
         self.unconfirmed.discard(uuid)
         self._silent.pop(uuid, None)
         self._defects.setdefault(uuid, {}).update(reading.defects)
-        if before is None and reading.uncorrected_errors:
-            # Only at first sight: the count stays up after an `uncordon`.
-            self._strike(uuid, GpuEvent(uuid, "double_bit"))
         for name, seen in {uuid: reading, **reading.instances}.items():
             self.readings[name] = seen
             old, now, uncordons = (
@@ -163,6 +166,15 @@ class GpuState:
             self._metrics.counter(
                 "gpu_ecc_errors_total", "ECC events, single_bit or double_bit.", ["gpu", "kind"]
             ).labels(uuid, event.kind).inc()
+
+    def _count_errors(self, gpu: Gpu, count: int) -> None:
+        """Only a rise that no event could tell of is a fault: an `uncordon` resets no count."""
+        uuid, known = gpu.uuid, gpu.uuid in self.gpus
+        away = uuid in self.unconfirmed or uuid in self._silent
+        heard = known and gpu.reports_events and not away
+        if not heard and count > self._uncorrected.get(uuid, count if known else 0):
+            self._strike(uuid, GpuEvent(uuid, "double_bit"))
+        self._uncorrected[uuid] = count
 
     def _strike(self, uuid: str, event: GpuEvent) -> bool:
         """Say whether the event is a new fault."""

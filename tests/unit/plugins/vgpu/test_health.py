@@ -1,5 +1,6 @@
 """Faults, from the library's events and errors to the published inventory."""
 
+import json
 import threading
 
 import pytest
@@ -321,6 +322,45 @@ async def test_a_memory_error_from_before_the_start_counts_until_uncordon(rig):
     rig.uncordon(A)
     await rig.scanned_again()
     assert rig.device(A).healthy
+
+
+@pytest.mark.parametrize("gap", ["restart", "cordon", "no events"])
+async def test_a_memory_error_counts_though_its_event_was_not_heard(rig, gap):
+    rig.install([FakeGpu(event_types=0) if gap == "no events" else FakeGpu(), FakeGpu()])
+    await rig.start()
+    await rig.until_healthy(True, True)
+    await rig.until(lambda: stored(rig).get("gpus", {}).keys() == {A, B})
+    if gap == "restart":
+        await rig.stop()
+    elif gap == "cordon":
+        rig.cordon("vgpu")
+        await rig.until(lambda: "NVML is shut down" in rig.notes)
+    rig.nvml.change(0, uncorrected_errors=1)
+    if gap == "restart":
+        await rig.start()
+    elif gap == "cordon":
+        rig.uncordon("vgpu")
+    await rig.until_healthy(False, True)
+
+    rig.uncordon(A)
+    await rig.scanned_again()
+    assert rig.device(A).healthy
+
+
+async def test_a_contained_memory_error_that_was_heard_is_no_fault_at_the_next_start(rig):
+    await rig.start()
+    await rig.until_healthy(True, True)
+    rig.nvml.change(0, uncorrected_errors=1)
+    rig.nvml.xid(0, 94)
+    await rig.until(lambda: stored(rig).get("uncorrected", {}).get(A) == 1)
+    await rig.start()
+    await rig.scanned_again()
+    assert rig.device(A).healthy
+
+
+def stored(rig):
+    file = rig.paths.runtime_dir / "vgpu.json"
+    return json.loads(file.read_text())["data"] if file.exists() else {}
 
 
 async def test_a_cold_gpu_is_served_however_long_its_first_handle_takes(rig, monkeypatch):
