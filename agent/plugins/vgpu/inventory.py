@@ -25,6 +25,13 @@ from agent.plugins.vgpu.state import GpuState
 
 T = TypeVar("T")
 
+SHARED_INSTANCES, SHARED_GPUS = TIME_SHARING = (
+    "slices of a MIG instance only time-share: any container can take all of its memory",
+    "slices only time-share: any container can take all of a GPU's memory; "
+    "set plugins.vgpu.limitLibrary to limit them",
+)
+"""The notes that describe a choice, and no trouble."""
+
 
 class InventoryBuilder:
     """Builds the whole inventory, and works out again only the pieces whose inputs have changed.
@@ -237,12 +244,9 @@ def advice(settings: VgpuSettings, partitions: Sequence[Partition], host: Host) 
         yield host.limits_warning
     shared = [partition.gpu for partition in served if partition.partitioning.split > 1]
     if any(gpu.instance for gpu in shared):
-        yield "slices of a MIG instance only time-share: any container can take all of its memory"
+        yield SHARED_INSTANCES
     if not settings.limit_library and not all(gpu.instance for gpu in shared):
-        yield (
-            "slices only time-share: any container can take all of a GPU's memory; "
-            "set plugins.vgpu.limitLibrary to limit them"
-        )
+        yield SHARED_GPUS
     for partition in partitions:
         if partition.left_out and partition.left_out not in INTENDED:
             yield f"{partition.gpu.uuid} is left out: {partition.left_out}"

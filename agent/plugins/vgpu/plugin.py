@@ -21,7 +21,7 @@ from agent.plugins.vgpu.driver import DriverKeeper
 from agent.plugins.vgpu.edits import OWN_CDI_KIND, PLUGIN
 from agent.plugins.vgpu.hardware import Nvml
 from agent.plugins.vgpu.host_keeper import HostKeeper
-from agent.plugins.vgpu.inventory import InventoryBuilder
+from agent.plugins.vgpu.inventory import TIME_SHARING, InventoryBuilder
 from agent.plugins.vgpu.monitor import Monitor
 from agent.plugins.vgpu.nvml import SystemNvml
 from agent.plugins.vgpu.partitioning import MIG_OFF
@@ -207,12 +207,17 @@ class VgpuPlugin:
 
     async def _do_chores(self) -> None:
         """Do what follows a refresh and can wait: store, log, and name the GPUs' processes."""
-        notice = Notice("gpu note", field="note")
+        troubles, choices = (Notice("gpu note", field="note") for _ in range(2))
         while await self._chores.wait():
             await asyncio.sleep(CHORES_DELAY_SECONDS)
             await self._state_file.save()
+            notes = self._inventory.notes
+            choices.set(*(note for note in notes if note in TIME_SHARING), level="info")
             # Having no driver is nothing to worry about on a node that has no GPUs.
-            notice.set(*self._inventory.notes, level="warning" if self._gpu_state.gpus else "info")
+            troubles.set(
+                *(note for note in notes if note not in TIME_SHARING),
+                level="warning" if self._gpu_state.gpus else "info",
+            )
             await self._processes.update(self._gpu_state.readings.values())
 
     def _allocations(self) -> list[Allocation]:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
+from structlog.testing import capture_logs
 
 from agent.cli.main import main
 from agent.config import Config
@@ -62,6 +63,15 @@ async def test_without_a_library_slices_only_time_share_and_that_is_said(rig):
     edits = await rig.hold(B1, A0, B0)
     assert (edits.envs, edits.mounts) == ({"NVIDIA_VISIBLE_DEVICES": f"{A},{B}"}, ())
     assert "slices only time-share" in rig.notes
+
+
+async def test_time_sharing_is_a_choice_and_is_not_logged_as_a_warning(rig):
+    with capture_logs() as logs:
+        await rig.start(overrides=(Override(model="none such", hidden=True),))
+        await rig.until(lambda: sum("note" in each for each in logs) == 2)
+    levels = {each["log_level"]: each["note"] for each in logs if "note" in each}
+    assert "slices only time-share" in levels["info"]
+    assert "matches no GPU" in levels["warning"]
 
 
 async def test_limits_are_summed_per_gpu_and_numbered_by_pci_address(rig, library):
