@@ -21,7 +21,7 @@ _BASES = {
 _HOST_PARENTS = dict.fromkeys(("LSE", "LSR", "LS"), "host-latency-sensitive") | {
     "BE": "host-best-effort"
 }
-# From a boot to the first pod's cgroup, on a slow server.
+# From kubelet's first list of pods to the first pod's cgroup, on a slow server.
 KUBELET_START_SECONDS = 300
 _UID = re.compile(r"[0-9A-Za-z-]+")
 
@@ -70,17 +70,20 @@ class Patience:
     """Tells cgroups that are still to come from those that are looked for in the wrong place.
 
     After a reboot we run before kubelet, and the API server still calls the node's pods Running.
+    The time runs from the first miss: while the API server is away, kubelet has no pods either.
     """
 
     def __init__(self, sysfs: Path, cgroup_root: Path) -> None:
         self._mount, self._parents = sysfs / "fs/cgroup", cgroup_root.parts[1:]
-        self._until = 0.0
+        self._until: float | None = 0.0
 
     def begin(self) -> None:
-        self._until = time.monotonic() + KUBELET_START_SECONDS
+        self._until = None
 
     def lasts(self) -> bool:
         """It ends early if kubelet's cgroups show up under another root. Blocks."""
+        if self._until is None:
+            self._until = time.monotonic() + KUBELET_START_SECONDS
         if time.monotonic() >= self._until:
             return False
         unified = (self._mount / "cgroup.controllers").exists()

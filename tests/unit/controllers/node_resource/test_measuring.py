@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
 import itertools
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -9,7 +11,7 @@ from structlog.testing import capture_logs
 
 from agent.controllers.node_resource.amounts import CPU, MEMORY, Amount
 from agent.controllers.node_resource.config_map import CgroupPath, HostApplication
-from agent.controllers.node_resource.local import predictor
+from agent.controllers.node_resource.local import cgroups, predictor
 from agent.controllers.node_resource.local.cgroups import detect
 from agent.controllers.node_resource.local.meter import Meter, Subject
 from agent.controllers.node_resource.local.predictor import ProdPod
@@ -188,6 +190,22 @@ async def test_cgroups_that_are_still_to_come_after_a_reboot_withdraw_nothing(ho
                 await meter.measure(SUBJECT)
             assert meter.usage.value.pods == {}, "so the pod counts its request"
     assert logs == []
+
+
+async def test_cgroups_are_waited_for_however_late_the_api_server_is_but_not_for_ever(
+    host, monkeypatch
+):
+    def set_clock(hours):
+        clock = SimpleNamespace(monotonic=lambda: time.monotonic() + 3600 * hours)
+        monkeypatch.setattr(cgroups, "time", clock)
+
+    async with started_meter(host) as meter:
+        set_clock(hours=1)
+        await meter.measure(SUBJECT)
+        assert isinstance(meter.usage.value, Unknown)
+        set_clock(hours=2)
+        await meter.measure(SUBJECT)
+        assert isinstance(meter.usage.value, NoUsage)
 
 
 @pytest.mark.parametrize("elsewhere", ["k/kubepods", "k.slice/k-kubepods.slice"])
