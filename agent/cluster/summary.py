@@ -9,6 +9,8 @@ from agent.cluster.records import Record
 
 ANNOTATION = "device-agent/summary"
 CONDITION = "DevicesHealthy"
+# The reasons for which it can be Unknown.
+STOPPED, STARTING = "AgentStopped", "HardwareNotSeenYet"
 # Each write of a Node goes to every watcher in the cluster. node-problem-detector beats as slowly.
 HEARTBEAT_SECONDS = 300
 MAX_BYTES = 4096

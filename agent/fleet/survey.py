@@ -7,6 +7,7 @@ from msgspec import Struct
 from agent.cluster.summary import (
     CONDITION,
     HEARTBEAT_SECONDS,
+    STARTING,
     ResourceSummary,
     Summary,
     read_summary,
@@ -66,7 +67,7 @@ def rows_of(node: FleetNode, now: datetime) -> list[Row]:
 
 def _why_silent(node: FleetNode, summary: Summary | None, now: datetime) -> str:
     condition, ready = node.condition(CONDITION), node.condition("Ready")
-    if condition and condition.status == "Unknown":
+    if condition and condition.status == "Unknown" and condition.reason != STARTING:
         return "the agent was stopped"
     if ready and ready.status == "Unknown":
         return "the node does not report"

@@ -72,6 +72,21 @@ def test_a_cordon_and_a_dead_agent_are_seen_from_kubectl(cluster, nvml, agent, t
     assert line("why") == [[["the agent was stopped"]]]
 
 
+def test_an_agent_whose_driver_hangs_is_not_called_stopped_and_ends_no_cordon(cluster, nvml, agent):
+    def lines():
+        return [(row["silent"], row["why"][:1]) for row in fleet(cluster, "--problems")]
+
+    agent.cli("cordon", nvml.uuids[0])
+    wait_until(lambda: events(cluster, "DeviceCordoned"))
+    agent.stop()
+    nvml.hang(call="nvmlInitWithFlags")
+    agent.start()
+    wait_for_value(lines, [(False, ["plugin vgpu has not seen its hardware yet"])])
+    agent.stop()
+    assert lines() == [(True, ["the agent was stopped"])]
+    assert events(cluster, "DeviceUncordoned") == []
+
+
 @pytest.mark.parametrize(
     "change",
     [{"splitCount": 8}, {"resourceName": "example.com/gpu"}, {"enabled": False}],

@@ -195,6 +195,8 @@ class NodeReport:
             serves_nothing or any(found.pending for found in inventories.values())
         ):
             status |= plan.condition_changes(node, unhealthy, timestamp(time.time()))
+        else:
+            status |= plan.condition_of_a_wait(node, timestamp(time.time()))
 
         labels = {
             key: value

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 
 from agent.cluster.kinds import Json
 from agent.cluster.records import Node
-from agent.cluster.summary import CONDITION
+from agent.cluster.summary import CONDITION, STARTING, STOPPED
 from agent.devices.lists import DeviceList
 from agent.quantity import parse_quantity
 
@@ -69,14 +69,27 @@ def condition_changes(node: Node, unhealthy: Mapping[str, str], now: str) -> Jso
 
 
 def condition_of_a_stop(node: Node, now: str) -> Json:
+    return _unknown(node, STOPPED, "device-agent was stopped", now)
+
+
+def condition_of_a_wait(node: Node, now: str) -> Json:
+    """While a plugin is late nothing new is known, except that the agent runs again."""
+    if not any((c.type, c.reason) == (CONDITION, STOPPED) for c in node.status.conditions):
+        return {}
+    return _unknown(node, STARTING, "device-agent is waiting for its hardware", now)
+
+
+def _unknown(node: Node, reason: str, message: str, now: str) -> Json:
     """A message that names devices stays: the next agent learns from it what it has announced."""
     old = next((c for c in node.status.conditions if c.type == CONDITION), None)
-    if old is None or old.status == "Unknown":
+    if old is None or old.reason == reason:
         return {}
-    new = {"type": CONDITION, "status": "Unknown", "reason": "AgentStopped"}
+    new = {"type": CONDITION, "status": "Unknown", "reason": reason, "lastHeartbeatTime": now}
     if not already_reported(node):
-        new["message"] = "device-agent was stopped"
-    return {"conditions": [new | {"lastHeartbeatTime": now, "lastTransitionTime": now}]}
+        new["message"] = message
+    if old.status != "Unknown":
+        new["lastTransitionTime"] = now
+    return {"conditions": [new]}
 
 
 def allocatable_changes(node: Node, healthy: Mapping[str, int]) -> Json:

@@ -19,16 +19,21 @@ def summarise(
     device_lists: Mapping[str, DeviceList], cordons: Cordons, problems: Iterable[str]
 ) -> Summary:
     lists = [device_lists[name] for name in sorted(device_lists)]
-    shown = {name for each in lists for state in each.states for name in _names(state, each)}
     unshown = [
         ": ".join(filter(None, [f"{name} is cordoned", cordons.reasons.get(name)]))
-        for name in sorted(cordons.names - shown)
+        for name in stray_cordons(lists, cordons)
     ]
     return Summary(
         __version__,
         tuple(_resource(each, cordons) for each in lists),
         tuple(_short(text) for text in (*problems, *unshown) if text),
     )
+
+
+def stray_cordons(lists: Iterable[DeviceList], cordons: Cordons) -> list[str]:
+    """Those that name no listed device."""
+    shown = {name for each in lists for state in each.states for name in _names(state, each)}
+    return sorted(cordons.names - shown)
 
 
 def encode_bounded(summary: Summary) -> str:

@@ -11,7 +11,8 @@ from agent.cluster.records import Node, timestamp
 from agent.cluster.runtime.informer import Informer
 from agent.cluster.runtime.session import Cluster
 from agent.cluster.summary import ANNOTATION, CONDITION, HEARTBEAT_SECONDS, Summary, read_summary
-from agent.controllers.node_report.summary import encode_bounded, summarise
+from agent.controllers.node_report import news
+from agent.controllers.node_report.summary import encode_bounded, stray_cordons, summarise
 from agent.devices.topics import Bus
 from agent.notice import Notice
 
@@ -19,32 +20,26 @@ from agent.notice import Notice
 SETTLE_SECONDS = 1.0
 RETRY_SECONDS = 10.0
 
-# By state: the Event's reason when it begins, and when it ends.
-_EVENTS = {
-    "cordoned": ("DeviceCordoned", "DeviceUncordoned"),
-    "draining": ("DeviceDraining", "DeviceDrained"),
-    "withheld": ("CapacityWithheld", ""),
-}
-
 
 class SummaryWriter:
     def __init__(self, cluster: Cluster, bus: Bus) -> None:
         self.problem = Notice("the summary on the Node is out of date")
         self._cluster = cluster
         self._bus = bus
-        self._announced: dict[tuple[str, str], str] | None = None
+        self._announced: news.States | None = None
         self._beat_due = 0.0
 
     async def run(self, nodes: Informer[Node]) -> None:
         bus = self._bus
-        changed = subscribe(bus.device_lists, bus.cordons, bus.config_problem)
+        changed = subscribe(
+            bus.device_lists, bus.inventories, bus.cordons, bus.config_problem, bus.cordons_problem
+        )
         with nodes.subscribe(lambda _old, _new: changed.set()):
             while True:
                 await changed.wait(max(self._beat_due - time.monotonic(), RETRY_SECONDS))
                 await asyncio.sleep(SETTLE_SECONDS)
                 for node in list(nodes.records.values()):
-                    problems = [bus.config_problem.value, bus.cordons_problem.value]
-                    summary = summarise(bus.device_lists.value, bus.cordons.value, problems)
+                    summary = summarise(bus.device_lists.value, bus.cordons.value, self._problems())
                     self._announce(node, summary)
                     await self._write(node, encode_bounded(summary))
 
@@ -68,23 +63,20 @@ class SummaryWriter:
 
     def _announce(self, node: Node, summary: Summary) -> None:
         if self._announced is None:  # a restart is no news
-            self._announced = _states(read_summary(node.metadata.annotations.get(ANNOTATION, "")))
-        before, now = self._announced, _states(summary)
-        record = self._cluster.recorder.record
-        for (device, state), reason in now.items():
-            # What is withheld changes with every volume, but a cordon's new reason is news.
-            is_news = state == "cordoned" and before.get((device, state)) != reason
-            if is_news or (device, state) not in before:
-                subject = "has capacity withheld" if state == "withheld" else f"is {state}"
-                message = ": ".join(filter(None, [f"{device} {subject}", reason]))
-                record(NODES, node.metadata, "Normal", _EVENTS[state][0], message)
-        for device, state in sorted(before.keys() - now.keys()):
-            if ended := _EVENTS[state][1]:
-                record(NODES, node.metadata, "Normal", ended, f"{device} is no longer {state}")
-        self._announced = now
+            stored = read_summary(node.metadata.annotations.get(ANNOTATION, ""))
+            self._announced = news.states_in(stored)
+        lists, before = self._bus.device_lists.value.values(), self._announced
+        self._announced = news.with_hidden(
+            before,
+            news.states_in(summary),
+            {state.device.name for each in lists for state in each.states},
+            stray_cordons=bool(stray_cordons(lists, self._bus.cordons.value)),
+        )
+        for reason, message in news.events(before, self._announced):
+            self._cluster.recorder.record(NODES, node.metadata, "Normal", reason, message)
 
-
-def _states(summary: Summary | None) -> dict[tuple[str, str], str]:
-    resources = summary.resources if summary else ()
-    whys = (why for resource in resources for why in resource.why)
-    return {(why.device, why.state): why.reason for why in whys if why.state in _EVENTS}
+    def _problems(self) -> list[str]:
+        bus = self._bus
+        late = [name for name, found in bus.inventories.value.items() if found.pending]
+        unseen = (f"plugin {name} has not seen its hardware yet" for name in sorted(late))
+        return [bus.config_problem.value, bus.cordons_problem.value, *unseen]

@@ -74,3 +74,15 @@ def test_only_our_own_labels_are_removed_and_only_once_given_up():
         "labels": {"ours": None},
         "annotations": {plan.OWN_LABELS: None},
     }
+
+
+def test_an_agent_that_waits_for_its_hardware_only_takes_back_its_stop():
+    def reason(changes):
+        return [each["reason"] for each in changes.get("conditions", ())]
+
+    assert plan.condition_of_a_wait(reporting({}), NOW) == {}
+    stopped = node(**plan.condition_of_a_stop(reporting({}), NOW))
+    waiting = plan.condition_of_a_wait(stopped, NOW)
+    assert reason(waiting) == ["HardwareNotSeenYet"]
+    assert plan.condition_of_a_wait(node(**waiting), NOW) == {}
+    assert reason(plan.condition_of_a_stop(node(**waiting), NOW)) == ["AgentStopped"]
