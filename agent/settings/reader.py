@@ -47,7 +47,9 @@ class _Layers(yaml.MappingNode):
 
     def __init__(self, *layers: yaml.Node) -> None:
         super().__init__("", [], layers[-1].start_mark, layers[-1].end_mark)
-        self.layers = layers
+        self.layers: tuple[yaml.Node, ...] = tuple(
+            each for one in layers for each in (one.layers if isinstance(one, _Layers) else [one])
+        )
 
 
 def read_settings(document: yaml.Node | None, section: type[S], *, source: str) -> S:
@@ -96,6 +98,8 @@ class _Reader:
     def read(self, node: yaml.Node, kind: inspect.Type, path: str) -> Any:
         kind = unwrap(kind)
         self.origins[path] = ":".join(map(str, self._place(node)))
+        if isinstance(node, _Layers) and not _merges(node, kind):
+            return self._uppermost(node, kind, path)
         if isinstance(kind, inspect.StructType):
             return self._section(node, kind, path)
         if isinstance(kind, inspect.VarTupleType):
@@ -113,6 +117,14 @@ class _Reader:
         if isinstance(value, Size) and (doubt := value.doubt(node.value.strip())):
             self.warnings.append(f"{self.origins[path]}: {path}: {doubt}")
         return value
+
+    def _uppermost(self, node: _Layers, kind: inspect.Type, path: str) -> Any:
+        """A value that is replaced must be right too, but leaves no origin or warning."""
+        below = _Reader(self._source, self._root)
+        below.problems = self.problems
+        for layer in node.layers[:-1]:
+            below.read(layer, kind, path)
+        return self.read(node.layers[-1], kind, path)
 
     def _place(self, node: yaml.Node) -> tuple[str, int]:
         name = node.start_mark.name  # PyYAML calls plain text "<unicode string>"
@@ -165,10 +177,10 @@ class _Reader:
         for layer in layers:
             for name, (key, value) in self._entries(layer, path).items():
                 below = entries[name][1] if name in entries else None
-                if isinstance(below, yaml.MappingNode) and isinstance(value, yaml.MappingNode):
-                    entries[name] = key, _Layers(below, value)
-                elif below is None or not is_null(value):
+                if below is None or is_null(below):
                     entries[name] = key, value
+                elif not is_null(value):
+                    entries[name] = key, _Layers(below, value)
         return entries
 
     def _section(self, node: yaml.Node, kind: inspect.StructType, path: str) -> Any:
@@ -230,6 +242,12 @@ class _Reader:
         plain = {"bool": inspect.BoolType(), "int": inspect.IntType(), "float": inspect.FloatType()}
         kind = plain.get(node.tag.rpartition(":")[2])
         return self.read(node, kind, path) if kind else node.value
+
+
+def _merges(node: _Layers, kind: inspect.Type) -> bool:
+    if isinstance(kind, inspect.AnyType):
+        return all(isinstance(layer, yaml.MappingNode) for layer in node.layers)
+    return isinstance(kind, inspect.StructType | inspect.DictType)
 
 
 def _join(path: str, key: str) -> str:

@@ -64,8 +64,10 @@ def test_an_empty_file_or_a_leftover_changes_nothing(file, name, text):
         ("http: {certFile: /a}", ":1: http.certFile: TLS needs certFile and keyFile"),
     ],
 )
-def test_a_wrong_drop_in_is_named_with_its_line(file, text, problem):
+@pytest.mark.parametrize("later", ["", "plugins: {vgpu: {splitCount: 8}}"])
+def test_a_wrong_drop_in_is_named_with_its_line(file, text, problem, later):
     drop(file, "x.yaml", text)
+    drop(file, "y.yaml", later)
     with pytest.raises(ConfigError) as raised:
         load_config(file)
     assert str(raised.value).startswith(f"{file.parent}/node.d/x.yaml{problem}")
