@@ -15,6 +15,7 @@ import msgspec
 import structlog
 
 from agent.aio.threads import SerialExecutor
+from agent.catalog import CONTROLLERS
 from agent.config import Config, config_from
 from agent.devices.holders import ended_pods_store
 from agent.errors import ConfigError
@@ -70,6 +71,10 @@ class LastGoodConfig:
 
 
 async def _has_holders(config: Config) -> bool:
+    # A DRA driver's record counts unread: the scheduler may have given out what a slice offers.
+    records = {entry.kept_by_state_file for entry in CONTROLLERS} - {""}
+    if any(os.path.lexists(config.state_dir / name) for name in records):
+        return True
     try:
         allocations = await Checkpoint(config.kubelet.device_plugin_dir).read() or ()
     except CheckpointError:

@@ -38,3 +38,14 @@ async def test_a_holder_counts_also_when_the_settings_no_longer_name_its_resourc
     assert await LastGoodConfig(file).load_for_holders() is None
     await holders_store(tmp_path).save(frozenset({Holder("vgpu", "nvidia.com/gpu", "uid")}))
     assert await LastGoodConfig(file).load_for_holders() == config
+
+
+@pytest.mark.parametrize("record", ["vgpu-claims.json", "fpga-claims.json"])
+async def test_claims_count_as_holders_and_their_record_is_left_to_the_driver(tmp_path, record):
+    file = tmp_path / "config.yaml"
+    file.write_text(f"stateDir: {tmp_path}\nkubelet: {{devicePluginDir: {tmp_path}}}")
+    await LastGoodConfig(file).save(config := load_config(file))
+    assert await LastGoodConfig(file).load_for_holders() is None
+    (tmp_path / record).write_text("{")
+    assert await LastGoodConfig(file).load_for_holders() == config
+    assert (tmp_path / record).exists()
