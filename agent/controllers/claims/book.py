@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 from collections.abc import Callable, Mapping, Set
 from functools import partial
+from typing import TypeVar
 
 from asyncinotify import Mask
 from msgspec import Struct
@@ -26,6 +27,8 @@ from agent.host.watch import watch_directory
 from agent.manager.report import Report
 from agent.notice import Notice
 from agent.settings.types import Paths
+
+T = TypeVar("T")
 
 RETRY_SECONDS = 5
 # Kubelet gets its answer before the device lists are worked out anew. They count the claim already.
@@ -101,11 +104,17 @@ class ClaimBook:
             raise error
 
     async def remove(self, uid: str) -> None:
+        """Nothing else deletes a CDI file, as a container may need one that the record lacks."""
         async with self._editing:
-            if uid in self.prepared:
-                await self._on_files(partial(self.cdi_files.remove, uid))
-                others = {key: each for key, each in self.prepared.items() if key != uid}
-                await self._save(replace(self._stored, claims=others))
+            await self._on_files(partial(self.cdi_files.remove, uid))
+            others = {key: each for key, each in self.prepared.items() if key != uid}
+            await self._save(replace(self._stored, claims=others))
+
+    async def unrecorded(self) -> set[str]:
+        """The UIDs of the claims that have a CDI file, and are not in the record."""
+        with contextlib.suppress(StoreError):
+            return await self._on_files(self.cdi_files.uids) - self.prepared.keys()
+        return set()
 
     async def set_in_slices(self, devices: Set[str]) -> None:
         if devices != self.in_slices:
@@ -127,10 +136,11 @@ class ClaimBook:
 
     async def _load(self) -> None:
         stored = await self._store.load()
-        # Claims that are on the bus and in no file are those from before a new stateDir.
-        lost = self._store.problem or self._bus.claims_of(self.driver.plugin).allocations
+        # Claims that are on the bus or have a CDI file, and no record, had another stateDir.
+        on_bus = self._bus.claims_of(self.driver.plugin).allocations
+        lost = not stored and (self._store.problem or on_bus or await self.unrecorded())
         self._stored = stored or Stored(lost=bool(lost))
-        if lost and not stored:
+        if lost:
             with contextlib.suppress(StoreError):  # without a file, the driver might not start
                 await self._store.save(self._stored)
 
@@ -144,9 +154,9 @@ class ClaimBook:
         else:
             self._publish()
 
-    async def _on_files(self, call: Callable[[], None]) -> None:
+    async def _on_files(self, call: Callable[[], T]) -> T:
         try:
-            await self._executor.call(call, deadline=DEADLINE_SECONDS)
+            return await self._executor.call(call, deadline=DEADLINE_SECONDS)
         except OSError as error:
             raise StoreError(
                 f"cannot write to {self.cdi_files.directory}: {error.strerror or 'no answer'}; "
@@ -172,9 +182,7 @@ class ClaimBook:
                 async with self._editing:
                     claims = list(self.prepared.values())
                     try:
-                        await self._on_files(
-                            partial(files.restore, claims, sweep=not self.was_lost)
-                        )
+                        await self._on_files(partial(files.restore, claims))
                         self._problem.clear()
                     except StoreError as error:
                         self._problem.set(str(error))

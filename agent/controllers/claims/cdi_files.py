@@ -4,7 +4,7 @@ Each result has a CDI device of its own, with the edits of its whole group. The 
 the status of a pod in which two devices have the same first CDI name.
 """
 
-import contextlib
+import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -41,16 +41,17 @@ class CdiFiles:
         write_atomically(self._path(claim.ref.uid), msgspec.json.encode(spec))
 
     def remove(self, uid: str) -> None:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            self._path(uid).unlink()
+        if os.path.lexists(self._path(uid)):  # a read-only directory refuses even an absent name
+            self._path(uid).unlink(missing_ok=True)
 
-    def restore(self, claims: Collection[Prepared], *, sweep: bool) -> None:
-        """Write the file of each claim. With `sweep`, remove those of any other."""
+    def restore(self, claims: Collection[Prepared]) -> None:
         for claim in claims:
             self.write(claim)
-        wanted = {self._path(claim.ref.uid) for claim in claims}
-        for path in set(self.directory.glob(f"{self.prefix}*.json")) - wanted if sweep else ():
-            path.unlink(missing_ok=True)
+
+    def uids(self) -> set[str]:
+        """Of the claims that have a file."""
+        files = self.directory.glob(f"{self.prefix}*.json")
+        return {file.stem.removeprefix(self.prefix) for file in files}
 
     def _path(self, uid: str) -> Path:
         return self.directory / f"{self.prefix}{uid}.json"

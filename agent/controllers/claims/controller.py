@@ -83,11 +83,13 @@ class ClaimController:
         self._waker.registered()
 
     async def _recover(self) -> None:
-        """Write a lost record anew. Kubelet does not prepare a running pod's claim again."""
+        """Write a lost record anew. Kubelet prepares a claim once, and its pod may be Pending."""
         while self._book.was_lost:
             await asyncio.sleep(RECOVERY_SECONDS)
             if self._book.knows_pods and (uses := self.follower.uses.value) is not None:
-                for ref in {claim.ref for pod, claim in uses if pod.status.phase == "Running"}:
+                given = await self._book.unrecorded()
+                given |= {claim.ref.uid for pod, claim in uses if pod.status.phase == "Running"}
+                for ref in {claim.ref for _, claim in uses if claim.ref.uid in given}:
                     with contextlib.suppress(AgentError):  # its pod still counts as a holder
                         await self._preparer.prepare(await self._preparer.read(ref))
                 await self._book.recovered()

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from agent.aio.backoff import Backoff
 from agent.aio.topic import Topic, subscribe
 from agent.cluster.client import Client
-from agent.cluster.errors import ApiError
+from agent.cluster.errors import ApiError, NotFoundError
 from agent.cluster.kinds import RESOURCE_CLAIMS
 from agent.cluster.records import Pod
 from agent.cluster.runtime.informer import Informer
@@ -56,6 +56,8 @@ class ClaimFollower:
                 key = pod.metadata.uid, name
                 try:
                     claim = read[key] = before.get(key) or await self._fetch(pod, name)
+                except NotFoundError:  # so it holds nothing; its pod went past the scheduler
+                    continue
                 except ApiError as error:
                     problem = f"cannot read claim {pod.metadata.namespace}/{name}: {error}"
                     continue

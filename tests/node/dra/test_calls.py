@@ -10,6 +10,7 @@ import pytest
 
 from agent.kubelet.api.k8s.io.kubelet.pkg.apis.dra import v1
 from tests.support.checkpoint import write_checkpoint
+from tests.support.cluster.pods import pod_manifest
 from tests.support.dra import (
     FPGA,
     GPU,
@@ -20,6 +21,7 @@ from tests.support.dra import (
     slices,
     status_of,
     taking,
+    using,
     vgpu,
     wait_offered,
 )
@@ -324,6 +326,21 @@ def test_a_damaged_record_frees_nothing_and_a_claim_that_nobody_knows_is_forgott
     wait_for_value(lambda: summary(n.agent, "vgpu_claims"), "1 claim is prepared")
     assert variables(n.agent, running)["NVIDIA_VISIBLE_DEVICES"] == n.nvml.uuids[0]
     wait_for_value(lambda: free_for_limits(n.agent), 1)
+
+
+def test_a_missing_record_is_written_anew_with_the_claim_of_a_pending_pod(api, node):
+    n = node(1)
+    claim = allocate(api, "pulling", {"device": n.names[0]})
+    assert n.kubelet.prepare(claim)[0].error == ""
+    spec = {"containers": [taking("absent")], "resourceClaims": using("absent")}
+    api.create(pod_manifest("stuck", nodeName=api.node_name, **spec))  # it must hold up nothing
+
+    n.agent.kill()
+    (n.agent.directory / "state/vgpu-claims.json").unlink()
+    n.agent.start()
+
+    wait_for_value(lambda: summary(n.agent, "vgpu_claims"), "1 claim is prepared")
+    assert variables(n.agent, claim)["NVIDIA_VISIBLE_DEVICES"] == n.nvml.uuids[0]
 
 
 def test_it_stands_by_for_a_driver_of_its_name_and_lets_that_ones_pods_end(api, node, make_agent):
