@@ -31,7 +31,7 @@ SETTLED_SECONDS = 30
 SERVICE = "/k8s.io.kubelet.pkg.apis.dra.v1.DRAPlugin"
 # The catalog needs only the name of the state file, from `controllers.claims.names`.
 DRA_MODULE = re.compile(
-    r"agent\.(?:kubelet\.(?:dra|api\.k8s)|devices\.claims|plugins\.\w+\.claim"
+    r"agent\.(?:kubelet\.(?:dra|api\.k8s|api\.v1alpha1)|devices\.claims|plugins\.\w+\.claim"
     r"|controllers\.(?:claims\.(?!names)|resource_slices))"
 )
 

@@ -36,6 +36,15 @@ class PreparedDevice(Struct, frozen=True, kw_only=True):
     cdi_names: tuple[str, ...]
 
 
+class ClaimedDevice(Struct, frozen=True):
+    """What kubelet is told of the health of a device that claims have."""
+
+    pool: str
+    name: str
+    healthy: bool
+    reason: str
+
+
 class Grant(Struct, frozen=True):
     """One device that the scheduler has given to a claim."""
 

@@ -8,12 +8,14 @@ from pathlib import Path
 import structlog
 
 from agent.aio.threads import in_thread
+from agent.aio.topic import Wakeup, subscribe
 from agent.cluster.runtime.session import Cluster
 from agent.controllers.claims.book import ClaimBook
 from agent.controllers.claims.follower import ClaimFollower
+from agent.controllers.claims.health import claimed_devices
 from agent.controllers.claims.preparer import Preparer
 from agent.controllers.claims.waker import Waker
-from agent.devices.claims import ClaimRef, PreparedDevice
+from agent.devices.claims import ClaimedDevice, ClaimRef, PreparedDevice
 from agent.devices.registry import PluginRegistry
 from agent.devices.topics import Bus
 from agent.errors import AgentError
@@ -32,6 +34,7 @@ class ClaimController:
         self, book: ClaimBook, registry: PluginRegistry, cluster: Cluster, root_dir: Path, bus: Bus
     ) -> None:
         self._book, self._cluster, self._kubelet_state = book, cluster, root_dir / KUBELET_STATE
+        self._lists = bus.device_lists
         self._preparer = Preparer(book, registry, cluster, bus)
         self.follower = ClaimFollower(book, self._preparer, cluster.client, bus)
         self.unknown_names = self._preparer.unknown_names
@@ -81,6 +84,13 @@ class ClaimController:
 
     def registered(self) -> None:
         self._waker.registered()
+
+    def claimed_devices(self) -> list[ClaimedDevice]:
+        device_list = self._lists.value.get(self._book.driver.name)
+        return claimed_devices(self._book.prepared.values(), device_list) if device_list else []
+
+    def health_changes(self) -> Wakeup:
+        return subscribe(self._lists)
 
     async def _recover(self) -> None:
         """Write a lost record anew. Kubelet prepares a claim once, and its pod may be Pending."""

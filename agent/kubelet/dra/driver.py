@@ -14,6 +14,7 @@ from agent.aio.topic import Topic, Wakeup
 from agent.devices.model import Driver
 from agent.host.watch import watch_directory
 from agent.kubelet.api import pluginregistration as api
+from agent.kubelet.dra import health
 from agent.kubelet.dra.rivals import PLUGIN_TYPE, find_rival
 from agent.kubelet.dra.service import DraService, Preparer
 from agent.kubelet.registration import Registration
@@ -48,10 +49,10 @@ class DraDriver:
     ) -> None:
         self.state = Topic(DriverState())
         self._name, self._preparer = driver.name, preparer
-        versions = ["v1.DRAPlugin"]
+        versions = ["v1.DRAPlugin", health.SERVICE]
         info = api.PluginInfo(type=PLUGIN_TYPE, name=driver.name, supported_versions=versions)
-        service = DraService(driver.name, preparer, metrics)
-        self._registration = _Registration(root_dir, info, [service], metrics)
+        services = DraService(driver.name, preparer, metrics), health.HealthService(preparer)
+        self._registration = _Registration(root_dir, info, services, metrics)
         self._registration.heard = self._heard
         self._registry = self._registration.socket.parent
 

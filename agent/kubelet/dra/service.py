@@ -10,6 +10,7 @@ import structlog
 from agent.devices.claims import ClaimRef, PreparedDevice
 from agent.errors import AgentError, describe
 from agent.kubelet.api.k8s.io.kubelet.pkg.apis.dra import v1 as api
+from agent.kubelet.dra.health import HealthSource
 from agent.telemetry.metrics import Metrics
 
 log = structlog.get_logger()
@@ -17,7 +18,7 @@ log = structlog.get_logger()
 T = TypeVar("T")
 
 
-class Preparer(Protocol):
+class Preparer(HealthSource, Protocol):
     """Both calls are safe to repeat, and raise `AgentError`."""
 
     async def prepare(self, claim: ClaimRef) -> Sequence[PreparedDevice]: ...

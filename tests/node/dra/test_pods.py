@@ -236,8 +236,8 @@ def test_a_node_moves_to_dra_and_back_under_running_pods(cluster, serve):
 
 
 @pytest.fixture
-def no_gates(cluster):
-    usual, cluster.feature_gates = cluster.feature_gates, {}
+def gates(cluster, request):
+    usual, cluster.feature_gates = cluster.feature_gates, request.param
     components = ("kubelet", "controller-manager", "scheduler", "apiserver")
 
     def restart():
@@ -252,9 +252,29 @@ def no_gates(cluster):
     restart()
 
 
-def test_stock_kubernetes_gives_devices_by_attribute(
-    cluster, no_gates, make_agent, limits, tmp_path
-):
+@pytest.mark.parametrize(
+    "gates", [{SHARED_CAPACITY: True, "ResourceHealthStatus": True}], indirect=True, ids=["health"]
+)
+def test_a_pods_status_shows_the_health_of_its_gpus(cluster, gates, serve, limits):
+    nvml, agent = serve(2, **limits)
+    wait_offered(cluster, nvml.uuids)
+    pod = claim_pod(cluster, "both", request("x", memory="9Gi"), request("y", memory="9Gi"))
+
+    def health():
+        (container,) = pod.get()["status"]["containerStatuses"]
+        claims = container.get("allocatedResourcesStatus", ())
+        return sorted(each["health"] for claim in claims for each in claim.get("resources", ()))
+
+    pod.wait_running()
+    wait_for_value(health, ["Healthy", "Healthy"], timeout=PROMPTLY)
+    agent.cli("cordon", nvml.uuids[1])
+    nvml.xid(0, 79)
+    wait_for_value(health, ["Healthy", "Unhealthy"], timeout=PROMPTLY)
+    assert "unknown method" not in agent.log()
+
+
+@pytest.mark.parametrize("gates", [{}], indirect=True, ids=["no-gates"])
+def test_stock_kubernetes_gives_devices_by_attribute(cluster, gates, make_agent, limits, tmp_path):
     nvml = StandInNvml(tmp_path / "nvml", [FakeGpu(), a100(), FakeGpu(), a100()])
     t4, whole, split, _ = nvml.uuids
     small, large = nvml.create_instances(3, "1g.5gb", "2g.10gb")
