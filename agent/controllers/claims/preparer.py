@@ -95,6 +95,8 @@ class Preparer:
         others = [each for uid, each in self._book.prepared.items() if uid != claim.ref.uid]
         if earlier:
             groups = [await self._prepare_again(hardware, group) for group in earlier.groups]
+            if [group.ids for group in groups] != [group.ids for group in earlier.groups]:
+                self._check_holders(claim.ref, groups)  # a reboot has renumbered its devices
         else:
             for parameters in claim.parameters:
                 hardware.check_parameters(parameters)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent.kubelet.api.k8s.io.kubelet.pkg.apis.dra import v1
+from agent.plugins.fpga.names import af_resource
 from tests.support.checkpoint import write_checkpoint
 from tests.support.cluster.pods import pod_manifest
 from tests.support.dra import (
@@ -386,8 +387,13 @@ def test_a_port_keeps_its_name_when_renumbered_and_must_keep_its_function(
     agent.kill()
     port = fpgas.directories["dfl-port.0"]
     port = port.rename(port.with_name("dfl-port.7"))
+    # Kubelet hands a pod from before the move whichever port now has its number.
+    plugins, resource = agent.directory / "plugins", af_resource(ARRIA10, NLB0)
+    write_checkpoint(plugins, {"pod-1": ["dfl-port.7"]}, resource)
     agent.start()
-    assert kubelet.prepare(claim)[0].error == ""
+    wait_until(lambda: "pod pod-1 holds dfl-port.7" in kubelet.prepare(claim)[0].error)
+    write_checkpoint(plugins, {}, resource)
+    wait_until(lambda: kubelet.prepare(claim)[0].error == "")
     (spec,) = (agent.directory / "cdi").iterdir()
     assert "dfl-port.7" in spec.read_text()
 
