@@ -5,7 +5,7 @@ import json
 from agent.cluster.kinds import CLAIM_TEMPLATES, PODS
 from agent.cluster.runtime.manifests import Requirements, Rule, Webhook
 from agent.controllers.gpu_webhook.settings import GpuWebhookSettings
-from agent.controllers.gpu_webhook.wishes import AMOUNTS, ANNOTATIONS, COUNT, PREFIX
+from agent.controllers.gpu_webhook.wishes import AMOUNTS, ANNOTATIONS, COUNT, HAMI_SCHEDULER, PREFIX
 from agent.controllers.resource_slices.manifests import gpu_classes
 
 PATH = "/gpu-pods"
@@ -24,7 +24,8 @@ def requirements(settings: GpuWebhookSettings) -> Requirements:
         f"{json.dumps(ANNOTATIONS)}.exists(key, key in object.metadata.?annotations.orValue({{}}))"
     )
     any_gpu = _has_resource(f"name.startsWith('{PREFIX}')")
-    asks = f"{_has_resource(f'name in {limits}')} || ({annotated} && {any_gpu})"
+    for_hami = f"object.spec.?schedulerName.orValue('') == '{HAMI_SCHEDULER}'"
+    asks = f"{_has_resource(f'name in {limits}')} || (({annotated} || {for_hami}) && {any_gpu})"
     webhook = Webhook(
         name="pods.gpu.nvidia.com",
         type="Mutating",

@@ -13,10 +13,17 @@ from agent.cluster.kinds import Json
 from agent.cluster.records import Record
 from agent.controllers.gpu_webhook import wishes
 from agent.controllers.gpu_webhook.templates import template_for
-from agent.controllers.gpu_webhook.wishes import AMOUNTS, ANNOTATIONS, COUNT, RefusalError, Wish
+from agent.controllers.gpu_webhook.wishes import (
+    AMOUNTS,
+    ANNOTATIONS,
+    COUNT,
+    HAMI_SCHEDULER,
+    RefusalError,
+    Wish,
+)
 from agent.webhooks.admission import Request, Resource
 
-HAMI_SCHEDULER, DEFAULT_SCHEDULER = "hami-scheduler", "default-scheduler"
+DEFAULT_SCHEDULER = "default-scheduler"
 # Reviews run on the loop that also answers kubelet, and before the API server validates the pod.
 MAX_CONTAINERS = 128
 MAX_TEMPLATES = 16  # each is a request that the review waits for
@@ -77,7 +84,8 @@ def convert(request: Request, *, plain_limits: bool) -> Conversion:
         raise RefusalError(
             f"{annotated[0]} cannot choose among {others[0][:100]}; take it out, or ask for {COUNT}"
         )
-    if not (names.intersection(AMOUNTS) or (COUNT in names and (annotated or plain_limits))):
+    also_plain = annotated or plain_limits or pod.spec.scheduler_name == HAMI_SCHEDULER
+    if not (names.intersection(AMOUNTS) or (COUNT in names and also_plain)):
         return Conversion()
     wanted = {
         path: _wish(container)

@@ -25,6 +25,7 @@ USE_TYPE, NO_TYPE, USE_UUID, NO_UUID, NUMA_BIND, MODE = (
 )
 NODE_POLICY, GPU_POLICY = "hami.io/node-scheduler-policy", "hami.io/gpu-scheduler-policy"
 ANNOTATIONS = (USE_TYPE, NO_TYPE, USE_UUID, NO_UUID, NUMA_BIND, MODE, NODE_POLICY, GPU_POLICY)
+HAMI_SCHEDULER = "hami-scheduler"
 
 MAX_GPUS = 32  # in one claim
 MAX_LIMITED_GPUS = 16  # for libvgpu.so

@@ -63,6 +63,9 @@ def test_hamis_pods_get_the_gpus_and_the_limits_that_they_name(cluster, serve, m
 
     refused = try_pod(cluster, hami_pod("half", **{"gpumem-percentage": 50}))
     assert (refused.status, "write nvidia.com/gpumem in MiB" in refused.text) == (403, True)
+    named = hami_pod("named", gpu=1)
+    named["spec"]["schedulerName"] = "hami-scheduler"
+    assert try_pod(cluster, named).json()["spec"]["schedulerName"] == "default-scheduler"
     webhook.stop()
     assert try_pod(cluster, hami_pod("plain", gpu=1)).status == 201
     assert try_pod(cluster, hami_pod("late", gpumem=1)).status == 500

@@ -90,10 +90,11 @@ def test_each_container_gets_its_own_claim_and_an_init_container_borrows_one():
     assert spec["schedulerName"] == "default-scheduler"
 
 
-def test_a_plain_limit_is_converted_only_by_the_setting_or_an_annotation():
+def test_a_plain_limit_is_converted_only_by_the_setting_or_a_sign_of_hami():
     plain = pod(container(gpu=1))
     assert converted(plain) == Conversion()
     assert admit(plain, plain_limits=True)["resourceClaims"]
+    assert admit(pod(container(gpu=1), schedulerName="hami-scheduler"))["resourceClaims"]
     assert admit(pod(container(gpu=1), annotations={"nvidia.com/use-gputype": "A100"}))[
         "resourceClaims"
     ]
