@@ -16,7 +16,7 @@ COMPILE := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --gen
 	--custom-compile-command "make lock"
 
 .PHONY: help demo test lint unit unit-lowest node tools lock protos reference bench soak bundle
-.PHONY: guest device-mapper packages
+.PHONY: guest guest-tools reboot-test device-mapper packages
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -45,8 +45,14 @@ unit-lowest: $(VENV)/dev.installed ## Run those on the oldest libraries that pyp
 node: $(VENV)/dev.installed tools ## Run the tests on real Kubernetes, lvm2, systemd and Prometheus
 	$(BIN)/pytest -q tests/node --numprocesses=$(WORKERS) --dist=worksteal $(ARGS)
 
-guest: $(VENV)/dev.installed ## Test qos on an emulated node with cgroup v2 and systemd, as root
-	$(BIN)/pytest -q tests/guest/qos.py $(ARGS)
+guest: $(VENV)/dev.installed guest-tools ## Test a rollout and qos on an emulated second node
+	$(BIN)/pytest -q tests/guest/test_fleet.py tests/guest/test_qos.py $(ARGS)
+
+reboot-test: $(VENV)/dev.installed guest-tools ## Cut that node's power, and count the pods lost
+	$(BIN)/pytest -qs tests/guest/test_boots.py $(ARGS)
+
+guest-tools: tools
+	@scripts/install_guest.sh
 
 device-mapper: $(VENV)/dev.installed ## Test volumes on real device-mapper, as root
 	$(BIN)/pytest -q tests/device_mapper $(ARGS)

@@ -1,81 +1,83 @@
 """`qos` under cgroup v2 and the systemd driver, with the machine's real memory and one CPU."""
 
-import json
-
 import pytest
 
-from tests.guest.machine import NODE, running_guest
+from tests.guest.conftest import UNIT_DROP_INS
+from tests.guest.machine import COUNTED_TIME, PATIENCE, wait
 from tests.support.cluster.pods import container
 from tests.support.node_resource import BATCH_CPU, BATCH_MEMORY
 from tests.support.pod_cgroups import SPIN
 from tests.support.small_node import holding
-from tests.support.wait import wait_until
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [pytest.mark.timeout(1800), pytest.mark.usefixtures("_agent")]
 
+CLOCK = COUNTED_TIME
 SECTION = {
     "enabled": True,
     "colocation": {"enable": True, "cpuReclaimThresholdPercent": 1000},
     "resourceThreshold": {"enable": True},
 }
 THRESHOLD, LIMIT = 650, 700  # Millicores: of the node, and of each of two batch pods.
-REQUESTS = {"requests": {"cpu": "300m"}}
-
-
-def wait(condition):
-    return wait_until(condition, timeout=400, interval=2)
 
 
 @pytest.fixture(scope="module")
-def guest(tmp_path_factory):
-    with running_guest(tmp_path_factory.mktemp("guest")) as guest:
-        config = json.dumps({"controllers": {"nodeResource": SECTION}}).encode()
-        guest.sh("cat >/etc/device-agent/config.yaml; systemctl start device-agent", stdin=config)
-        wait(lambda: BATCH_CPU in guest.get("node", NODE)["status"]["allocatable"])
-        assert "cgroup v2, systemd driver" in guest.sh("device-agent status")
-        yield guest
+def _agent(cluster, guest, install):
+    cluster.stop("kubelet")  # The emulator needs the CPU.
+    guest.write(f"{UNIT_DROP_INS}/stay-dead.conf", "[Service]\nRestart=no\n")
+    install({"controllers": {"nodeResource": SECTION}})
+    wait(lambda: BATCH_CPU in guest.node()["status"]["allocatable"])
+    assert "cgroup v2, systemd driver" in guest.sh("device-agent status")
 
 
-def pods(guest):
-    return {each["metadata"]["name"]: each for each in guest.get("pods")["items"]}
+def create_main_pod(guest, name, script):
+    """The pod sees the machine's /run/flags as /flags."""
+    flags = {"name": "flags", "hostPath": {"path": "/run/flags", "type": "DirectoryOrCreate"}}
+    main = container(
+        script=script,
+        resources={"requests": {"cpu": "300m"}},
+        volumeMounts=[{"name": "flags", "mountPath": "/flags"}],
+    )
+    return guest.create_pod(name, containers=[main], volumes=[flags])
 
 
-def wait_running(guest):
-    wait(lambda: {each["status"]["phase"] for each in pods(guest).values()} == {"Running"})
-
-
-def test_a_main_pod_that_grows_has_the_right_batch_pod_evicted(guest):
+def test_a_main_pod_that_grows_has_the_right_batch_pod_evicted(cluster, guest):
     kind = {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass"}
-    guest.create(kind | {"metadata": {"name": "high"}, "value": 9})
+    cluster.create(kind | {"metadata": {"name": "high"}, "value": 9})
     grow = f"until [ -s /flags/grow ]; do sleep 1; done; {holding('$(cat /flags/grow)')}"
-    guest.create_pod("grows", containers=[container(script=grow, resources=REQUESTS)])
-    guest.create_pod("large", {BATCH_MEMORY: "200Mi"}, holding(150))
-    guest.create_pod("small", {BATCH_MEMORY: "100Mi"}, holding(50))
-    guest.create_pod("important", {BATCH_MEMORY: "250Mi"}, holding(200), priorityClassName="high")
-    wait_running(guest)
+    large = guest.create_pod("large", {BATCH_MEMORY: "200Mi"}, holding(150))
+    others = [
+        create_main_pod(guest, "grows", grow),
+        guest.create_pod("small", {BATCH_MEMORY: "100Mi"}, holding(50)),
+        guest.create_pod("kept", {BATCH_MEMORY: "250Mi"}, holding(200), priorityClassName="high"),
+    ]
+    for pod in (large, *others):
+        pod.wait_running(timeout=PATIENCE)
 
     def mib(name):
         return int(guest.sh(f"grep ^{name}: /proc/meminfo").split()[1]) // 1024
 
+    def evictions():
+        return [e for e in cluster.list("Event", "default") if e["reason"] == "BatchEvicted"]
+
     pods_memory = "cat /sys/fs/cgroup/kubepods.slice/memory.current"
     wait(lambda: int(guest.sh(pods_memory)) > 400 * 2**20)
     guest.sh(f"echo {mib('MemAvailable') - mib('MemTotal') * 27 // 100} >/run/flags/grow")  # 73 %
-    wait(lambda: "large" not in pods(guest))
-    (event,) = guest.get("events", "--field-selector=reason=BatchEvicted")["items"]
+    wait(lambda: large.get() is None)
+    (event,) = wait(evictions)
     assert event["involvedObject"]["name"] == "large"
-    assert pods(guest).keys() == {"grows", "small", "important"}
+    assert [(pod.phase(), pod.restarts()) for pod in others] == [("Running", 0)] * 3
     assert guest.sh("grep oom_kill /proc/vmstat").split() == ["oom_kill", "0"]
     print(event["message"])
-    guest.kubectl("delete", "pods", "--all")
+    cluster.kubectl("delete", "pods", "--all", timeout=PATIENCE)
 
 
 def test_busy_batch_pods_stay_held_whatever_systemd_and_kubelet_do(guest):
     busy = "while sleep 1; do while [ -e /flags/busy ]; do :; done; done"
-    guest.create_pod("main", containers=[container(script=busy, resources=REQUESTS)])
-    for name in "ab":
-        guest.create_pod(name, {BATCH_CPU: LIMIT}, SPIN)
-    wait_running(guest)
-    uids = [pods(guest)[name]["metadata"]["uid"].replace("-", "_") for name in "ab"]
+    main = create_main_pod(guest, "main", busy)
+    batch = [guest.create_pod(name, {BATCH_CPU: LIMIT}, SPIN) for name in "ab"]
+    for pod in (main, *batch):
+        pod.wait_running(timeout=PATIENCE)
+    uids = [pod.uid.replace("-", "_") for pod in batch]
     slices = [f"/sys/fs/cgroup/kubepods.slice/*/*{uid}.slice" for uid in uids]
     usage = f"grep -h usage_usec {' '.join(f'{each}/cpu.stat' for each in slices)}"
 

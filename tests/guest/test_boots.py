@@ -1,0 +1,76 @@
+"""Pods outlive power cuts and reboots, under the unit as it is shipped and in real time."""
+
+import datetime
+import re
+
+import pytest
+
+from tests.guest.conftest import NEXT_VERSION
+from tests.guest.machine import PATIENCE, Guest, wait
+from tests.support.hardware import DISK, GPU
+
+pytestmark = pytest.mark.timeout(1800)
+
+CONFIG = {"plugins": {"vgpu": {"splitCount": 4}, "lvm": {"pools": [{"volumeGroup": "ssd"}]}}}
+BOOTS = [*[Guest.cut_power] * 20, *[Guest.reboot] * 2]
+
+
+@pytest.fixture(scope="module")
+def holders(cluster, guest, install):
+    cluster.stop("kubelet")  # The emulator needs the CPU.
+    guest.sh("vgcreate ssd /dev/vdb; sync")
+    install(CONFIG)
+    guest.cut_power()  # Only the installer's own writes to disk can have saved it.
+    pods = [guest.create_pod("gpu", {GPU: 1}), guest.create_pod("disk", {DISK: 30})]
+    return [pod.wait_running(timeout=PATIENCE) for pod in pods]
+
+
+def assert_kept_through(boot, guest, holders):
+    restarts = [pod.restarts() for pod in holders]
+    guest.sh("sync")  # As on a node whose pods are older than a minute.
+    boot(guest)
+    try:
+        for pod, before in zip(holders, restarts, strict=True):
+            pod.wait_running(before + 1, timeout=PATIENCE)
+    finally:
+        print(margins(guest))
+
+
+def margins(guest):
+    """Say how this boot's race went, by kubelet's own log."""
+    lines = [entry["MESSAGE"] for entry in guest.journal("kubelet")]
+
+    def seconds(pattern):
+        found = (line.split()[1] for line in lines if re.search(pattern, line))
+        clock = (datetime.datetime.strptime(f"{each} Z", "%H:%M:%S.%f %z") for each in found)
+        return next((each.timestamp() for each in clock), float("nan"))
+
+    socket = seconds("Starting device plugin registration server")
+    listed = max(seconds(f"Processed device updates.*{each}") for each in (GPU, DISK))
+    admitted = seconds('SyncLoop ADD.*source="api"')
+    times = ("InactiveExitTimestampMonotonic", "ActiveEnterTimestampMonotonic")
+    show = (guest.sh(f"systemctl show --value -p {each} device-agent") for each in times)
+    began, ready = (int(each) / 1e6 for each in show)
+    return (
+        f"agent's start {ready - began:.1f} s, socket to lists {listed - socket:.2f} s, "
+        f"lists to admission {admitted - listed:.2f} s"
+    )
+
+
+@pytest.mark.parametrize("boot", BOOTS, ids=[f"{n}-{b.__name__}" for n, b in enumerate(BOOTS, 1)])
+def test_pods_that_hold_devices_run_again(guest, holders, boot):
+    assert_kept_through(boot, guest, holders)
+
+
+def test_an_upgrade_that_is_cut_short_costs_no_pod_and_can_be_finished(guest, holders, next_deb):
+    def cut_during_upgrade(guest):
+        guest.spawn("dpkg", "--install", next_deb.name, log=guest.directory / "dpkg.log")
+        wait(lambda: guest.sh(f"ls /opt/device-agent/packaged/{NEXT_VERSION}-*/bin"))
+        guest.cut_power()
+
+    guest.copy(next_deb, next_deb.name)
+    assert_kept_through(cut_during_upgrade, guest, holders)
+    assert NEXT_VERSION not in guest.sh("device-agent --version")
+    guest.sh(f"dpkg --install {next_deb.name}")
+    assert NEXT_VERSION in guest.sh("device-agent status")
+    assert_kept_through(Guest.cut_power, guest, holders)

@@ -1,0 +1,26 @@
+"""The deb and the rpm, as `make packages` builds them."""
+
+import shutil
+import subprocess
+import sys
+
+from agent import __version__
+from tests.support.needs import ROOT, need_programs
+
+
+def build_packages(output, python, root=ROOT):
+    """Build the checkout ``root`` for one version of Python; return the files by their suffix."""
+    need_programs("dpkg-deb", "rpmbuild")
+    command = [sys.executable, root / "scripts/packages.py", "--output", output, "--python", python]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return {file.suffix: file for file in output.iterdir()}
+
+
+def build_next_release(directory, version, python):
+    """Build this checkout's packages under another version."""
+    root = directory / "checkout"
+    shutil.copytree(ROOT, root, ignore=shutil.ignore_patterns(".*", "tests", "dist"))
+    source = root / "agent/__init__.py"
+    source.write_text(source.read_text().replace(f'"{__version__}"', f'"{version}"'))
+    return build_packages(directory / "dist", python, root)
