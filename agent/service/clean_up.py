@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from agent.catalog import CONTROLLERS
 from agent.cluster import identity
 from agent.cluster.client import connect
+from agent.cluster.errors import ForbiddenError
 from agent.config import Config
 from agent.manager.entries import CleanUp, ControllerEntry
 from agent.status.control import NotRunningError, fetch_status
@@ -40,6 +41,11 @@ async def run_clean_ups(
     async with connect(config.kubeconfig) as client:
         node = await identity.node_name(config.node_name, client)
         for entry in entries:
-            settings = config.settings_of(entry)
-            lines += await ALL_CLEAN_UPS[entry].run(client, settings, node, force=force)
+            clean_up, settings = ALL_CLEAN_UPS[entry], config.settings_of(entry)
+            try:
+                lines += await clean_up.run(client, settings, node, force=force)
+            except ForbiddenError:
+                # The printed rights leave out what is off. Only one with an option was asked for.
+                if entry in config.enabled_controllers() or clean_up.option:
+                    raise
     return lines

@@ -5,7 +5,7 @@ import contextlib
 import msgspec
 
 from agent.cluster.client import Client, Patch
-from agent.cluster.errors import ForbiddenError, NotFoundError
+from agent.cluster.errors import NotFoundError
 from agent.cluster.kinds import NODES, PODS, Json, field_equals
 from agent.cluster.records import Node, Pod
 from agent.cluster.selectors import dependants, selections
@@ -50,12 +50,7 @@ async def _pods(client: Client, node_name: str) -> list[Pod]:
 async def clean_up(
     client: Client, settings: NodeReportSettings, node_name: str, *, force: bool
 ) -> list[str]:
-    try:
-        removed = await unpublish(client, node_name, force=force)
-    except ForbiddenError:
-        if settings.enabled:
-            raise
-        return []  # the printed rights then leave it out, and the other clean-ups must go on
+    removed = await unpublish(client, node_name, force=force)
     lines = [f"Node {node_name}: removed {', '.join(removed)}"] if removed else []
     with contextlib.suppress(NotFoundError):
         if kept := own_labels(msgspec.convert(await client.get(NODES, node_name), Node)):
