@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from tests.support.cluster.node import CHECKPOINT, KUBELET_KUBECONFIG, PLUGIN_DIR
+from tests.support.cluster.node import CHECKPOINT, PLUGIN_DIR
 from tests.support.cluster.pods import container, pod_manifest
 from tests.support.hardware import DISK, FPGA, GPU, Hardware
 from tests.support.prometheus import promtool
@@ -13,6 +13,7 @@ from tests.support.wait import wait_until
 
 LIMITS = {GPU: 1, DISK: 30, FPGA: 1}
 HELD = "device_agent_container_devices"
+NO_CREDENTIALS = {"KUBECONFIG": "/nonexistent"}  # or the agent would find the running kubelet's
 
 
 @pytest.fixture
@@ -57,7 +58,7 @@ def wait_admitted_again(cluster, pod):
 @pytest.mark.parametrize("credentials", ["kubelet's", "none"])
 def test_a_pod_gets_all_three_and_gives_them_back(cluster, hardware, serve, credentials):
     if credentials == "none":
-        cluster.path(KUBELET_KUBECONFIG).unlink()
+        hardware.env |= NO_CREDENTIALS
     agent = serve()
     agent.wait_readyz()
 
@@ -112,7 +113,7 @@ def test_the_pod_survives_reboots_and_a_late_driver(cluster, hardware, serve):
     assert_equipped(pod.wait_running(restarts=1), hardware)
 
     hardware.gpus.unload_driver()
-    cluster.path(KUBELET_KUBECONFIG).unlink()
+    agent.env |= NO_CREDENTIALS
     cluster.reboot(agent)
     driver_due = time.monotonic() + 10  # the lateness is the fault that is applied
     agent.wait_metric("device_agent_devices", 1, resource=GPU, health="healthy")

@@ -178,7 +178,8 @@ def test_faults_of_the_host_are_named(cluster, patient):
 
 
 def test_each_missing_verb_is_named_until_the_manifests_are_applied(cluster, patient):
-    local = {"nodeResource": {"enabled": True, "colocation": {"enable": True}}}
+    on = {"enable": True}
+    local = {"nodeResource": {"enabled": True, "colocation": on, "resourceThreshold": on}}
     assert_names(patient.examine({"controllers": local}), "kubelet's cgroups are at neither")
     assert patient.examine({"controllers": local, "host": {"sysfs": "/sys"}}) == []
 

@@ -395,4 +395,7 @@ def test_a_cordoned_plugin_lets_the_driver_be_upgraded(cluster, serve):
 
     cluster.wait_allocatable(GPU, 2)
     assert (pod.phase(), pod.restarts()) == ("Running", 0)
-    assert node_events(cluster) == [], "a cordon is no fault"
+    wait_for_value(
+        lambda: [reason for reason, _ in node_events(cluster)],
+        ["DeviceCordoned", "DeviceUncordoned"],  # and no fault
+    )
