@@ -4,6 +4,7 @@
 - name: Install and configure the device agent
   hosts: "{{ device_agent_hosts | default('all') }}"
   become: true
+  gather_facts: false
   serial: "{{ device_agent_serial | default([1, 5]) }}"
   any_errors_fatal: true
   roles: [device_agent]

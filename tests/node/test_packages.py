@@ -8,7 +8,9 @@ import pytest
 
 from tests.support.needs import ROOT, need_programs
 from tests.support.service import CONFIG, UNIT, main_pid, status
+from tests.support.wait import wait_until
 
+LINK = "/usr/local/bin/device-agent"
 NO_PLUGINS = {name: {"enabled": False} for name in ("vgpu", "lvm", "fpga")}
 
 
@@ -33,7 +35,7 @@ def bring(systemd, package):
 def assert_removed_cleanly(systemd):
     for path in ("/opt/device-agent", "/usr/lib/device-agent", "/usr/bin/kubectl-devices"):
         assert not systemd.path(path).exists()
-    assert not systemd.path("/usr/local/bin/device-agent").is_symlink()
+    assert not systemd.path(LINK).is_symlink()
     assert systemd.show(UNIT, "LoadState") == "not-found"
     assert systemd.path(CONFIG).exists()
 
@@ -56,7 +58,35 @@ def test_the_rpms_scripts_install_and_remove_the_service(systemd, built):
     assert_removed_cleanly(systemd)
 
 
-def test_the_role_installs_the_deb_checks_a_change_and_then_changes_nothing(systemd, built):
+def test_the_deb_upgrades_and_rolls_back_and_keeps_the_configuration(systemd, built):
+    def releases():
+        return sorted(each.name for each in systemd.path("/opt/device-agent/packaged").iterdir())
+
+    old, tree = bring(systemd, built[".deb"]), systemd.directory / "tree"
+    systemd.run("dpkg-deb", "--raw-extract", old, tree)
+    systemd.run("sed", "-i", "/^Version:/s/$/1/", tree / "DEBIAN/control")
+    systemd.run("sed", "-i", "/^target=/s/$/-next/", tree / "usr/lib/device-agent/install")
+    systemd.run("dpkg-deb", "-Znone", "--build", tree, new := systemd.directory / "next.deb")
+    systemd.write(CONFIG, text := json.dumps({"plugins": NO_PLUGINS}))
+    systemd.run("dpkg", "--install", old)
+    (first,) = releases()
+
+    systemd.run("dpkg", "--install", new)
+    assert f"/{first}-next/" in systemd.show(UNIT, "ExecStart")
+    assert status(systemd)["pid"] == int(main_pid(systemd))
+
+    # As pip leaves it. The package must not go by what that file runs.
+    systemd.path(LINK).unlink()
+    systemd.write(LINK, "#!/bin/sh\n", mode=0o755)
+    systemd.run("dpkg", "--install", old)
+    assert f"/{first}/" in systemd.show(UNIT, "ExecStart")
+    assert (releases(), systemd.path(CONFIG).read_text()) == ([first, f"{first}-next"], text)
+    systemd.run("dpkg", "--remove", "kube-device-agent")
+    assert_removed_cleanly(systemd)
+
+
+@pytest.fixture
+def play(systemd, built):
     need_programs("ansible-playbook")
     package = bring(systemd, built[".deb"])
 
@@ -74,6 +104,26 @@ def test_the_role_installs_the_deb_checks_a_change_and_then_changes_nothing(syst
         assert (done.returncode == 0) == check, done.stdout + done.stderr
         return done.stdout
 
+    return play
+
+
+def test_the_role_finishes_a_failed_installation_and_ends_a_refusal(systemd, play):
+    assert "unknown key" in play(check=False, device_agent_config={"plugin": {}})
+    play()
+    assert "ok installed" in systemd.run("dpkg", "--status", "kube-device-agent").stdout
+
+    systemd.write(CONFIG, "plugin: {}")
+    systemd.systemctl("reload", UNIT, check=False)
+    wait_until(lambda: status(systemd)["configError"])
+    play(device_agent_package="")
+    assert status(systemd)["configError"] == ""
+
+    systemd.systemctl("stop", UNIT)
+    play(device_agent_package="")
+    assert status(systemd)["pid"] == int(main_pid(systemd))
+
+
+def test_the_role_installs_the_deb_checks_a_change_and_then_changes_nothing(systemd, play):
     play()
     assert [plugin["enabled"] for plugin in status(systemd)["plugins"]] == [False] * 3
     pid = main_pid(systemd)

@@ -26,17 +26,13 @@
         directory: "{{ _device_agent_trial.path }}"
       changed_when: false
 
-    - name: Have the agent read them
-      ansible.builtin.command:
-        argv: ["{{ _device_agent }}", config, --quiet, "--config={{ _device_agent_trial.path }}/config.yaml"]
-      changed_when: false
-
-    - name: Ask what a reload would do
+    - name: Have the agent read them, and say what a reload would do
       ansible.builtin.command:
         argv: ["{{ _device_agent }}", config, --diff, "--config={{ _device_agent_trial.path }}/config.yaml"]
       register: _device_agent_preview
       changed_when: false
-      failed_when: false  # a stopped agent has nothing to compare with
+      # 1: the files are good, but a stopped agent has nothing to compare them with.
+      failed_when: _device_agent_preview.rc not in [0, 1]
 
   always:
     - name: Remove the trial
@@ -56,12 +52,19 @@
   vars:
     directory: /etc/device-agent
 
+- name: Ask whether the agent has refused a file
+  ansible.builtin.command: "{{ _device_agent }} status --output json"
+  register: _device_agent_state
+  check_mode: false
+  changed_when: false
+  when: _device_agent_preview.stdout == "unchanged"
+
 # By what the agent runs on, not by what this run wrote: an earlier run may have been interrupted.
-- name: Reload the agent
+- name: Reload the agent, or start a stopped one
   ansible.builtin.systemd:
     name: device-agent
     state: reloaded
-  when: _device_agent_preview.stdout != "unchanged"
+  when: _device_agent_state is skipped or (_device_agent_state.stdout | from_json).configError != ""
 
 - name: Wait until the agent runs on it
   ansible.builtin.command: "{{ _device_agent }} config --diff"

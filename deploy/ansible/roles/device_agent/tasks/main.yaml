@@ -18,12 +18,6 @@
   ansible.builtin.include_tasks: configure.yaml
   when: _device_agent_before.stat.exists
 
-- name: Start the service if it is stopped
-  ansible.builtin.systemd:
-    name: device-agent
-    state: started
-  when: _device_agent_before.stat.exists
-
 - name: Wait until the agent is ready
   ansible.builtin.command: "{{ _device_agent }} status --output json"
   register: _device_agent_status

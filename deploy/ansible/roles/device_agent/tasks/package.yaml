@@ -12,19 +12,6 @@
   register: _device_agent_copy
 
 # In check mode, a package that was not copied cannot be looked at.
-- name: Install the deb
-  ansible.builtin.apt:
-    deb: /var/cache/device-agent/package.deb
-    allow_downgrade: true
-  when:
-    - device_agent_package.endswith(".deb")
-    - not (ansible_check_mode and _device_agent_copy.changed)
-
-- name: Install the rpm
-  ansible.builtin.dnf:
-    name: /var/cache/device-agent/package.rpm
-    allow_downgrade: true
-    disable_gpg_check: true  # `make packages` does not sign
-  when:
-    - device_agent_package.endswith(".rpm")
-    - not (ansible_check_mode and _device_agent_copy.changed)
+- name: Install the package
+  ansible.builtin.include_tasks: "{{ 'deb' if device_agent_package.endswith('.deb') else 'rpm' }}.yaml"
+  when: not (ansible_check_mode and _device_agent_copy.changed)
