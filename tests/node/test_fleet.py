@@ -4,8 +4,9 @@ import json
 
 import pytest
 
+from tests.support import manual
 from tests.support.agent import COMMAND
-from tests.support.needs import tool_path
+from tests.support.needs import ROOT, tool_path
 from tests.support.nvml import FakeGpu, StandInNvml
 from tests.support.wait import wait_for_value, wait_until
 
@@ -70,6 +71,33 @@ def test_a_cordon_and_a_dead_agent_are_seen_from_kubectl(cluster, nvml, agent, t
     conditions = {c["type"]: c["status"] for c in cluster.node()["status"]["conditions"]}
     assert conditions["DevicesHealthy"] == "Unknown"
     assert line("why") == [[["the agent was stopped"]]]
+
+
+def test_the_manuals_samples_are_what_the_commands_print(cluster, nvml, agent, trainer):
+    (held,) = cluster.held_ids(trainer, GPU)
+    busy, idle = sorted(nvml.uuids, key=lambda uuid: uuid not in held)
+    samples = manual.blocks((ROOT / "docs/fleet.md").read_text(), "console")
+    preview, (heading, stopped, cordoned) = (each.splitlines()[1:] for each in samples)
+
+    def shortened(text):
+        return text.replace(busy, "GPU-aaaaaaaa-…").replace(idle, "GPU-bbbbbbbb-…").splitlines()
+
+    def table():
+        done = cluster.machine.run(COMMAND, "fleet", "--kubeconfig", cluster.admin_kubeconfig)
+        return [line.split()[1:] for line in shortened(done.stdout)]
+
+    wait_until(lambda: fleet(cluster) and fleet(cluster)[0]["held"])
+    agent.stop()
+    wait_for_value(table, [heading.split()[1:], stopped.split()[1:]])
+
+    agent.start()
+    wait_until(lambda: "default/trainer" in agent.cli("status").stdout)
+    agent.configure({"plugins": {"vgpu": {"splitCount": 8}}})
+    assert sorted(shortened(agent.cli("config", "--diff").stdout)) == sorted(preview)
+
+    agent.reload()
+    agent.cli("cordon", idle, "--reason", "fan replacement, ticket 4711")
+    wait_for_value(table, [heading.split()[1:], cordoned.split()[1:]])
 
 
 def test_an_agent_whose_driver_hangs_is_not_called_stopped_and_ends_no_cordon(cluster, nvml, agent):
