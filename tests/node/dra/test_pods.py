@@ -120,8 +120,10 @@ def test_claims_share_a_gpu_and_outlast_restarts_and_reboots(
         assert agent.metric("device_agent_container_devices", resource=GPU) == 4
 
     restarts = [pod.restarts() for pod in pods]
+    agent.config_file.write_text("plugins: [")  # claims are holders, so the last good one serves
     cluster.reboot(agent)
     all_come_back()
+    agent.configure({})
 
     # This time the agent is late, and then the driver is.
     restarts = [pod.restarts() for pod in pods]
