@@ -122,7 +122,7 @@ def _plugins(status: Status) -> Iterator[Line]:
 
 
 def _about_plugin(plugin: PluginStatus, resources: Sequence[ResourceStatus]) -> list[Span]:
-    count = sum(len(each.devices) for each in resources if each.plugin == plugin.name)
+    count = len({d.name for each in resources if each.plugin == plugin.name for d in each.devices})
     spans: list[Span] = [(note, "") for note in plugin.notes]
     if not plugin.enabled:
         return [("switched off", "faint"), *spans]

@@ -214,7 +214,8 @@ def test_a_node_moves_to_dra_and_back_under_running_pods(cluster, serve):
     first, second = claim_pod(cluster, "first").wait_running(), claim_pod(cluster, "second")
     assert limits_of(first) == [(free, None, None)]
     second.wait_unschedulable()
-    assert f"held as {PLAIN}; becomes {GPU}" in agent.cli("status").stdout
+    assert f"held as {PLAIN}; becomes {GPU}" in (shown := agent.cli("status").stdout)
+    assert re.search("vgpu +2 devices", shown), shown
     old.delete()
     assert limits_of(second.wait_running()) == [(held, None, None)]
 
