@@ -215,6 +215,7 @@ CONTROLLERS = (
         name="csi",
         of_plugin="lvm",
         runs_if=attrgetter("makes_volumes"),
+        has_unseen_holders=True,
         build=Lazy("agent.kubelet.csi.driver:CsiDriver"),
         uses=("volume_store.publisher", "kubelet.root_dir", "cluster.node_name", "metrics"),
     ),

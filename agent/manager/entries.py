@@ -71,6 +71,8 @@ class ControllerEntry(Struct, frozen=True, kw_only=True):
     """It runs only if `stateDir` has this file, as it finishes what an earlier run began."""
     kept_by_state_file: str = ""
     """It also runs while `stateDir` has this file, as pods still need what the file records."""
+    has_unseen_holders: bool = False
+    """Pods may need it although no file shows that, so it is started even on a bad file."""
     build: Lazy
     """The component, built from what `uses` names."""
     uses: tuple[str, ...]

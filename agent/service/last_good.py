@@ -71,6 +71,8 @@ class LastGoodConfig:
 
 
 async def _has_holders(config: Config) -> bool:
+    if any(entry.has_unseen_holders for entry in config.enabled_controllers()):
+        return True
     # A DRA driver's record counts unread: the scheduler may have given out what a slice offers.
     records = {entry.kept_by_state_file for entry in CONTROLLERS} - {""}
     if any(os.path.lexists(config.state_dir / name) for name in records):

@@ -49,3 +49,15 @@ async def test_claims_count_as_holders_and_their_record_is_left_to_the_driver(tm
     (tmp_path / record).write_text("{")
     assert await LastGoodConfig(file).load_for_holders() == config
     assert (tmp_path / record).exists()
+
+
+@pytest.mark.parametrize("volumes", [False, True])
+async def test_a_pool_with_volumes_counts_as_having_holders(tmp_path, volumes):
+    file = tmp_path / "config.yaml"
+    file.write_text(f"""
+        stateDir: {tmp_path}
+        kubelet: {{devicePluginDir: {tmp_path}}}
+        plugins: {{lvm: {{pools: [{{volumeGroup: ssd, volumes: {volumes}}}]}}}}
+    """)
+    await LastGoodConfig(file).save(config := load_config(file))
+    assert await LastGoodConfig(file).load_for_holders() == (config if volumes else None)
