@@ -5,6 +5,7 @@ each claim is read once for each pod.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 
 from agent.aio.backoff import Backoff
@@ -35,6 +36,8 @@ class ClaimFollower:
 
     async def run(self, pods: Informer[Pod]) -> None:
         changed, backoff = subscribe(self._bus.inventories), Backoff(0.5, 30)
+        # A list from the server's cache may lack a holder, whose device would then be freed.
+        pods.request_list(began := time.monotonic())
 
         async def pass_on_changes() -> None:
             async for _ in pods.changes():
@@ -47,7 +50,9 @@ class ClaimFollower:
                 if pods.listed_at is not None:
                     self._book.knows_pods = False
                     live = [pod for pod in pods.records.values() if not pod.ended]
-                    self._publish([use async for use in self._uses(live)], synced=pods.synced)
+                    is_current = pods.listed_at > began
+                    uses = [use async for use in self._uses(live)]
+                    self._publish(uses, synced=is_current and pods.synced)
 
     async def _uses(self, pods: list[Pod]) -> AsyncIterator[Use]:
         before, read, problem = self._read, {}, ""

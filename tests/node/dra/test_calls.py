@@ -344,6 +344,16 @@ def test_a_missing_record_is_written_anew_with_the_claim_of_a_pending_pod(api, n
     assert variables(n.agent, claim)["NVIDIA_VISIBLE_DEVICES"] == n.nvml.uuids[0]
 
 
+def test_claims_are_judged_by_a_list_of_pods_that_cannot_be_stale(api, node):
+    node(1)
+    wait_until(
+        lambda: any(
+            "resourceVersion" not in request["requestURI"]
+            for request in api.requests(verbs=["list"], resource="pods")
+        )
+    )
+
+
 def test_it_stands_by_for_a_driver_of_its_name_and_lets_that_ones_pods_end(api, node, make_agent):
     rival = node(1)
     wait_offered(api, rival.names)
