@@ -179,7 +179,7 @@ def _device(
 
         device = as_claimable(device, partition)
     if room and not (health.reason or obstacle):
-        why = f"pods from before this setting use the room of {len(room.withheld)} more slices"
+        why = f"pods from before this setting also fill {len(room.withheld)} of its slices"
         device = replace(device, reason=why if room.withheld else "")
     return replace(
         device,
