@@ -1,39 +1,60 @@
-"""Pods outlive power cuts and reboots, under the unit as it is shipped and in real time."""
+"""Pods and their data outlive power cuts and reboots, under the shipped unit and in real time."""
 
+import contextlib
 import datetime
 import re
+import uuid
 
 import pytest
 
 from tests.guest.conftest import NEXT_VERSION
 from tests.guest.machine import PATIENCE, Guest, wait
+from tests.support.agent import Agent
 from tests.support.hardware import DISK, GPU
+from tests.support.volumes import DRIVER, claim, from_claim, make_leader, mounting, storage_class
 
 pytestmark = pytest.mark.timeout(1800)
 
-CONFIG = {"plugins": {"vgpu": {"splitCount": 4}, "lvm": {"pools": [{"volumeGroup": "ssd"}]}}}
+POOL = {"volumeGroup": "ssd", "volumes": True}
+CONFIG = {"plugins": {"vgpu": {"splitCount": 4}, "lvm": {"pools": [POOL]}}}
 BOOTS = [*[Guest.cut_power] * 20, *[Guest.reboot] * 2]
+RECORDS = ("/claimed/record", "/scratch/record")
 
 
 @pytest.fixture(scope="module")
-def holders(cluster, guest, install):
+def _leader(cluster, tmp_path_factory):
+    directory = tmp_path_factory.mktemp("leader")
+    leader = make_leader(cluster, lambda config: Agent(cluster.machine, directory, config))
+    with contextlib.closing(leader.start()):
+        yield
+
+
+@pytest.fixture(scope="module")
+def holders(cluster, guest, install, _leader):
+    """One pod with a GPU slice, and one with LVM units, a scratch volume and a claim."""
     cluster.stop("kubelet")  # The emulator needs the CPU.
     guest.sh("vgcreate ssd /dev/vdb; sync")
     install(CONFIG)
     guest.cut_power()  # Only the installer's own writes to disk can have saved it.
-    pods = [guest.create_pod("gpu", {GPU: 1}), guest.create_pod("disk", {DISK: 30})]
+    cluster.create(storage_class())
+    cluster.create(claim("data"))
+    scratch = {"csi": {"driver": DRIVER, "volumeAttributes": {"pool": "ssd"}}}
+    volumes = mounting({DISK: 1}, claimed=from_claim("data"), scratch=scratch)
+    pods = [guest.create_pod("gpu", {GPU: 1}), guest.create_pod("disk", **volumes)]
     return [pod.wait_running(timeout=PATIENCE) for pod in pods]
 
 
 def assert_kept_through(boot, guest, holders):
-    restarts = [pod.restarts() for pod in holders]
-    guest.sh("sync")  # As on a node whose pods are older than a minute.
+    restarts, record = [pod.restarts() for pod in holders], uuid.uuid4().hex
+    holders[1].exec("sh", "-c", f"echo {record} | tee {' '.join(RECORDS)}")
+    guest.sh("sync")  # Also for the runtime, whose own files do not all outlast a cut.
     boot(guest)
     try:
         for pod, before in zip(holders, restarts, strict=True):
             pod.wait_running(before + 1, timeout=PATIENCE)
     finally:
         print(margins(guest))
+    assert holders[1].exec("cat", *RECORDS).split() == [record, record]
 
 
 def margins(guest):
@@ -60,6 +81,18 @@ def margins(guest):
 @pytest.mark.parametrize("boot", BOOTS, ids=[f"{n}-{b.__name__}" for n, b in enumerate(BOOTS, 1)])
 def test_pods_that_hold_devices_run_again(guest, holders, boot):
     assert_kept_through(boot, guest, holders)
+
+
+def test_a_claim_grows_while_it_is_mounted_and_stays_grown(cluster, guest, holders):
+    def mib():
+        return int(holders[1].exec("df", "-Pm", "/claimed").split()[-5])
+
+    assert mib() < 64
+    larger = {"spec": {"resources": {"requests": {"storage": "256Mi"}}}}
+    cluster.patch("PersistentVolumeClaim", "data", larger)
+    wait(lambda: mib() > 200)
+    assert_kept_through(Guest.cut_power, guest, holders)
+    assert mib() > 200
 
 
 def test_an_upgrade_that_is_cut_short_costs_no_pod_and_can_be_finished(guest, holders, next_deb):
