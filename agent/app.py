@@ -227,6 +227,9 @@ class App:
         settings = config.settings_of(entry)
         adapter = [self._adapters[entry.name]] if entry.name in self._adapters else []
         recipe = entry.build, (settings, config.paths, self.bus, self.metrics, *adapter)
+        standby, runner = not self._serves_kubelet, self.components.built.get(entry.name)
+        if runner and runner.standby != standby:
+            await self.components.drop(entry.name)  # or `keep` would log a change of settings
         return await self.components.keep(
             entry.name,
             PluginRunner,
@@ -235,7 +238,7 @@ class App:
             self._registry,
             self.bus,
             StandIn(entry.name, settings),
-            standby=not self._serves_kubelet,
+            standby=standby,
         )
 
     async def _serve_the_rest(self, config: Config) -> None:

@@ -59,7 +59,7 @@ class PluginRunner:
 
         A disabled plugin still lists its holders' IDs, unless it is on `standby`.
         """
-        self._standby = standby
+        self.standby = standby
         self._build = partial(build, *arguments)
         self._plugin: Plugin = stand_in or self._build()
         self.published = asyncio.Event()
@@ -84,7 +84,7 @@ class PluginRunner:
                 raise
         if not self._enabled:
             self._publish(
-                Inventory(notes=("switched off in the configuration",), standby=self._standby)
+                Inventory(notes=("switched off in the configuration",), standby=self.standby)
             )
             await asyncio.Event().wait()
         impatience = asyncio.create_task(self._stand_in_when_late())

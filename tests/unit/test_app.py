@@ -2,6 +2,7 @@
 
 import pytest
 from prometheus_client import generate_latest
+from structlog.testing import capture_logs
 
 from agent.aio.topic import subscribe
 from agent.app import App
@@ -77,3 +78,21 @@ async def test_a_reload_to_a_new_state_directory_withdraws_nothing(app, short_pa
         app.reload()
         await eventually(lambda: app.components.built.get("allocations") not in (None, before))
         assert not await known.wait(0)
+
+
+async def test_with_every_plugin_off_no_change_of_settings_is_made_up(app, short_path, monkeypatch):
+    def stands_by():
+        return [found.standby for found in app.bus.inventories.value.values()] == [True] * 3
+
+    monkeypatch.setattr("agent.app.configure_logging", lambda _: None)
+    file = short_path / "config.yaml"
+    file.write_text(file.read_text().replace("{lvm:", "{vgpu: {enabled: false}, lvm:"))
+    write_checkpoint(short_path, {})
+    with capture_logs() as logs:
+        async with running(app.run()):
+            await eventually(lambda: app.ready.is_set() and stands_by(), timeout=60)
+            before = app.components.built["vgpu"]
+            app.reload()
+            await eventually(lambda: app.components.built.get("vgpu") not in (None, before))
+            await eventually(stands_by)
+    assert [each for each in logs if "settings changed" in each["event"]] == []
