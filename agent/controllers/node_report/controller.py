@@ -195,7 +195,7 @@ class NodeReport:
             serves_nothing or any(found.pending for found in inventories.values())
         ):
             status |= plan.condition_changes(node, unhealthy, timestamp(time.time()))
-        else:
+        elif not serves_nothing:  # or the stop is that of the agent which has the devices now
             status |= plan.condition_of_a_wait(node, timestamp(time.time()))
 
         labels = {
