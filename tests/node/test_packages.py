@@ -2,11 +2,11 @@
 
 import json
 import subprocess
-import sys
 
 import pytest
 
 from tests.support.needs import ROOT, need_programs
+from tests.support.packages import build_packages
 from tests.support.service import CONFIG, UNIT, main_pid, status
 from tests.support.wait import wait_until
 
@@ -17,14 +17,10 @@ NO_PLUGINS = {name: {"enabled": False} for name in ("vgpu", "lvm", "fpga")}
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     """The deb and the rpm, by their suffix. They suit the system's Python, which runs them."""
-    need_programs("dpkg-deb", "rpmbuild", "/usr/bin/python3")
-    output = tmp_path_factory.mktemp("packages")
+    need_programs("/usr/bin/python3")
     ask = ["/usr/bin/python3", "-c", "import sysconfig; print(sysconfig.get_python_version())"]
     python = subprocess.check_output(ask, text=True).strip()
-    command = [sys.executable, ROOT / "scripts/packages.py", "--output", output, "--python", python]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return {file.suffix: file for file in output.iterdir()}
+    return build_packages(tmp_path_factory.mktemp("packages"), python)
 
 
 def bring(systemd, package):
