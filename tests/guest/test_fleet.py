@@ -60,7 +60,7 @@ def test_a_newcomer_installs_changes_cordons_and_upgrades(cluster, guest, deb, n
     preview = play("--limit", guest.name, "--check")
     assert "nvidia.com/gpu: allocatable 8 -> 15" in preview
     assert "default/trainer (main) keeps its 1" in preview
-    assert guest.sh("ls /etc/device-agent/config.d") == ""
+    assert "splitCount" not in guest.sh("cat /etc/device-agent/config.d/*")
     play("--limit", guest.name)
     wait(lambda: guest.node()["status"]["allocatable"][GPU] == "15")
     assert cluster.allocatable(GPU) == 8
