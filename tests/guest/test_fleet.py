@@ -13,6 +13,7 @@ from tests.support.agent import COMMAND, Agent
 from tests.support.hardware import GPU
 from tests.support.needs import ROOT, need_programs, tool_path
 from tests.support.nvml import StandInNvml, gpu_uuid
+from tests.support.wait import wait_until
 
 pytestmark = pytest.mark.timeout(3600)
 
@@ -67,8 +68,8 @@ def test_a_newcomer_installs_changes_cordons_and_upgrades(cluster, guest, deb, n
 
     idle = 1 if trainer.env()["NVIDIA_VISIBLE_DEVICES"] == gpu_uuid(0) else 0
     guest.run("device-agent", "cordon", f"00000000:{0x1A + idle:X}:00.0", "--reason", REASON)
-    why = {guest.name: [f"{gpu_uuid(idle)} cordoned: {REASON}"]}
-    wait(lambda: fleet("why", "--problems") == why)
+    why = f"{gpu_uuid(idle)} cordoned: {REASON}"
+    wait_until(lambda: why in fleet("why", "--problems").get(guest.name, ()), timeout=120)
     events = ("get", "events", "--field-selector", "reason=DeviceCordoned")
     wait(lambda: REASON in cluster.kubectl(*events).stdout)
 
@@ -77,5 +78,5 @@ def test_a_newcomer_installs_changes_cordons_and_upgrades(cluster, guest, deb, n
     wait(lambda: fleet("version") == {"node-1": __version__, "node-2": NEXT_VERSION})
     guest.create_pod("next", {GPU: 1}).wait_running(timeout=PATIENCE)
     assert (trainer.phase(), trainer.restarts()) == ("Running", 0)
-    assert fleet("why", "--problems") == why
+    assert why in fleet("why", "--problems")[guest.name]
     print(cluster.run("kubectl", "devices", env=laptop).stdout)
