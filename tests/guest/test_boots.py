@@ -78,11 +78,6 @@ def margins(guest):
     )
 
 
-@pytest.mark.parametrize("boot", BOOTS, ids=[f"{n}-{b.__name__}" for n, b in enumerate(BOOTS, 1)])
-def test_pods_that_hold_devices_run_again(guest, holders, boot):
-    assert_kept_through(boot, guest, holders)
-
-
 def test_a_claim_grows_while_it_is_mounted_and_stays_grown(cluster, guest, holders):
     def mib():
         return int(holders[1].exec("df", "-Pm", "/claimed").split()[-5])
@@ -107,3 +102,8 @@ def test_an_upgrade_that_is_cut_short_costs_no_pod_and_can_be_finished(guest, ho
     guest.sh(f"dpkg --install {next_deb.name}")
     assert NEXT_VERSION in guest.sh("device-agent status")
     assert_kept_through(Guest.cut_power, guest, holders)
+
+
+@pytest.mark.parametrize("boot", BOOTS, ids=[f"{n}-{b.__name__}" for n, b in enumerate(BOOTS, 1)])
+def test_pods_that_hold_devices_run_again(guest, holders, boot):
+    assert_kept_through(boot, guest, holders)
