@@ -135,9 +135,9 @@ class Rig:
 
 
 @pytest.fixture
-async def rig(tmp_path, monkeypatch):
+async def rig(tmp_path_factory, monkeypatch):
     monkeypatch.setattr(monitor, "WAIT_SECONDS", 0.01)
-    rig = Rig(tmp_path, monkeypatch)
+    rig = Rig(tmp_path_factory.mktemp("gpu"), monkeypatch)  # short, for the paths of sockets
     yield rig
     await rig.stop()
     rig.nvml.heal()
