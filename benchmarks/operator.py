@@ -1,19 +1,27 @@
-"""How soon an edit of a custom resource reaches its DaemonSet, on a real API server."""
+"""The operator on a real API server: how soon it acts on an edit, and how soon one takes over."""
 
+import contextlib
 import http.client
 import json
 import ssl
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks.figure import Figure, print_figures
 from tests.support.agent import Agent
 from tests.support.cluster.control_plane import ControlPlane
-from tests.support.operator import NAMESPACE, apply_manifests, operator_config, operator_kubeconfig
+from tests.support.operator import (
+    LEASE,
+    NAMESPACE,
+    apply_manifests,
+    operator_config,
+    operator_kubeconfig,
+)
 
-WARM_UP, EDITS = 20, 200
+WARM_UP, EDITS, TAKEOVERS = 20, 200, 3
 OBJECT = {
     "apiVersion": "deviceplugin.intel.com/v1",
     "kind": "GpuDevicePlugin",
@@ -23,21 +31,50 @@ OBJECT = {
 
 
 def measure() -> list[Figure]:
-    with tempfile.TemporaryDirectory() as directory:
-        api = ControlPlane(Path(directory))
-        agent = Agent(api.machine, directory, operator_config(operator_kubeconfig(api)))
-        try:
-            api.up()
-            apply_manifests(api, agent)
-            agent.start().wait_readyz()
-            writes, arrivals = zip(*_time_edits(api)[WARM_UP:], strict=True)
-        finally:
-            agent.close()
-            api.down()
+    with contextlib.ExitStack() as stack:
+
+        def directory() -> Path:
+            return Path(stack.enter_context(tempfile.TemporaryDirectory()))
+
+        api = ControlPlane(directory())
+        stack.callback(api.down)
+        config = operator_config(operator_kubeconfig(api))
+        agents = [
+            stack.enter_context(contextlib.closing(Agent(api.machine, directory(), config)))
+            for _ in range(2)
+        ]
+        api.up()
+        apply_manifests(api, agents[0])
+        agents[0].start().wait_readyz()
+        return [
+            _edits(api),
+            _takeovers(agents, "a stop", Agent.stop, at_most=5),
+            _takeovers(agents, "a kill", Agent.kill, at_most=30),
+        ]
+
+
+def _edits(api: ControlPlane) -> Figure:
+    writes, arrivals = zip(*_time_edits(api)[WARM_UP:], strict=True)
     write, arrival = statistics.median(writes), statistics.median(arrivals)
     detail = f"{arrival * 1e3:.1f} ms against {write * 1e3:.1f} ms, medians of {EDITS}"
     name = "Operator: from an edit to its DaemonSet, over one API write"
-    return [Figure(name, arrival / write, "times", at_most=5, detail=detail)]
+    return Figure(name, arrival / write, "times", at_most=5, detail=detail)
+
+
+def _takeovers(
+    agents: list[Agent], cause: str, end: Callable[[Agent], object], at_most: float
+) -> Figure:
+    """The two agents take turns. Before and after each turn, only the leader runs."""
+    times = []
+    for _ in range(TAKEOVERS):
+        standby, leader = sorted(agents, key=Agent.is_running)
+        standby.start().wait_readyz()
+        began = time.perf_counter()
+        end(leader)
+        standby.wait_metric("device_agent_leader", 1, lease=LEASE, timeout=120)
+        times.append(time.perf_counter() - began)
+    name = f"Operator: from {cause} of the leader until another leads"
+    return Figure(name, max(times), "s", at_most, f"the slowest of {TAKEOVERS}")
 
 
 def _time_edits(api: ControlPlane) -> list[tuple[float, float]]:
