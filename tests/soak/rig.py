@@ -59,6 +59,7 @@ class Rig:
         self.cluster, self.directory, self.random = cluster, Path(directory), random
         self.workload = Workload(cluster, random, SELECTOR)
         self.limit = FAULT_LIMIT
+        self.reboots = 0
         self.recoveries, self.findings, self.choices = [], [], []
         """Of the fault in hand: its times, what was seen amiss, and which variant it is."""
         models = [FakeGpu(), FakeGpu(), a100(), *[FakeGpu()] * has_dra()]
@@ -237,6 +238,7 @@ class Rig:
     def power_off(self, *, instances_return=True):
         """The leader stays up, as on another host. Mig-parted makes the instances again."""
         self.cluster.power_off(spare=[self.leader.process])
+        self.reboots += 1
         self.workload.note_power_cut(time.time())
         self.checkpoint()
         self.storage.power_off()

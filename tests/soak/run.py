@@ -17,6 +17,9 @@ from tests.support.cluster.node import CHECKPOINT
 POLL_SECONDS = 0.2
 FIRST_LEVEL_SAMPLES = 5
 CONTROL_LIMIT = 15  # A control's defect stays, so it need not be given the whole time to pass.
+# At each reboot kubelet 1.34 records a claim's devices once more, and its PodResources answer grows
+# with the square of that count. After 85 the answer costs even a new agent 3 MiB, as a leak would.
+REBOOTS_OF_A_RESIDENT = 40
 
 
 class Soak:
@@ -25,6 +28,7 @@ class Soak:
         self._number = 0
         self._first_levels = None
         self._needs_mending = False
+        self._reboots_at_moving_in = 0
 
     def start(self):
         self._rig.start()
@@ -39,8 +43,8 @@ class Soak:
     def apply(self, kind):
         """Return the Outcome of one fault or control. Raise only if the node is beyond repair."""
         rig = self._rig
-        if self._needs_mending:
-            self._mend()
+        if self._needs_mending or rig.reboots - self._reboots_at_moving_in >= REBOOTS_OF_A_RESIDENT:
+            self._start_afresh()
         self._number += 1
         rig.recoveries, rig.findings, rig.choices = [], [], []
         outcome, began = Outcome(kind), time.monotonic()
@@ -153,14 +157,15 @@ class Soak:
         outcome = Outcome("start")
         self._rig.wait_node_counts()
         self._rig.workload.move_in()
+        self._reboots_at_moving_in = self._rig.reboots
         self._wait_for_pods(outcome)
         self._wait_for_calm(outcome)
         self._rig.renew_records(*self._rig.workload.tenants.values())
         amiss = outcome.violations + self._rig.findings
         assert not amiss, f"the node is unwell without a fault: {amiss}"
 
-    def _mend(self):
-        """Start afresh, so that one defect is not counted again under each later fault."""
+    def _start_afresh(self):
+        """Reboot with new pods. After a violation, that keeps one defect from counting again."""
         self._rig.workload.clear()
         if not self._rig.leader.is_running():
             self._rig.leader.start()

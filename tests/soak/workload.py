@@ -88,7 +88,7 @@ class Workload:
         return of_pods + ([self._spare] if self._spare else [])
 
     def move_in(self):
-        """Create the pods that stay for the whole run."""
+        """Create the pods that stay from one fault to the next."""
         for shape in self._residents:
             self.arrive(shape)
 
