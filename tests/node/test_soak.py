@@ -34,11 +34,15 @@ def soak(cluster, disks, tmp_path_factory, show_on_failure):
         yield soak
 
 
-def test_no_fault_loses_anything_but_a_reboot_with_the_agent_three_seconds_late(soak):
+def test_no_fault_loses_anything_but_a_reboot_with_the_agent_three_seconds_late(soak, monkeypatch):
+    monkeypatch.setattr("tests.soak.run.REBOOTS_OF_A_RESIDENT", 3)
+    variants = []
     for kind in BRIEF_FAULTS:
         outcome = soak.apply(kind)
         print(outcome)
         assert not outcome.violations, str(outcome)
+        variants.append(outcome.variant)
+    assert sum("new residents" in each for each in variants) == 1
 
     outcome = soak.apply("late-agent")
     assert outcome.lost, str(outcome)

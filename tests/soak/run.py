@@ -17,8 +17,7 @@ from tests.support.cluster.node import CHECKPOINT
 POLL_SECONDS = 0.2
 FIRST_LEVEL_SAMPLES = 5
 CONTROL_LIMIT = 15  # A control's defect stays, so it need not be given the whole time to pass.
-# At each reboot kubelet 1.34 records a claim's devices once more, and its PodResources answer grows
-# with the square of that count. After 85 the answer costs even a new agent 3 MiB, as a leak would.
+# Kubelet's answer about a claim grows with each reboot, until the agent seems to leak memory.
 REBOOTS_OF_A_RESIDENT = 40
 
 
@@ -43,13 +42,15 @@ class Soak:
     def apply(self, kind):
         """Return the Outcome of one fault or control. Raise only if the node is beyond repair."""
         rig = self._rig
-        if self._needs_mending or rig.reboots - self._reboots_at_moving_in >= REBOOTS_OF_A_RESIDENT:
-            self._start_afresh()
+        if self._needs_mending:
+            self._mend()
         self._number += 1
         rig.recoveries, rig.findings, rig.choices = [], [], []
         outcome, began = Outcome(kind), time.monotonic()
         logs = {log: log.stat().st_size for log in self._logs()}
         try:
+            if rig.reboots - self._reboots_at_moving_in >= REBOOTS_OF_A_RESIDENT:
+                self._replace_pods(outcome)
             rig.workload.thin_out()
             (self._apply_control if kind in CONTROLS else self._apply_fault)(outcome)
         except Exception:
@@ -161,11 +162,18 @@ class Soak:
         self._wait_for_pods(outcome)
         self._wait_for_calm(outcome)
         self._rig.renew_records(*self._rig.workload.tenants.values())
-        amiss = outcome.violations + self._rig.findings
+        amiss = outcome.violations + outcome.refusals + self._rig.findings
         assert not amiss, f"the node is unwell without a fault: {amiss}"
 
-    def _start_afresh(self):
-        """Reboot with new pods. After a violation, that keeps one defect from counting again."""
+    def _replace_pods(self, outcome):
+        self._rig.choices.append("new residents")
+        self._rig.workload.clear()
+        self._wait_for_pods(outcome)
+        self._wait_for_calm(outcome)
+        self._populate()
+
+    def _mend(self):
+        """Start afresh, so that one defect is not counted again under each later fault."""
         self._rig.workload.clear()
         if not self._rig.leader.is_running():
             self._rig.leader.start()
