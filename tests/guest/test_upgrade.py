@@ -21,6 +21,10 @@ RELEASE_0_1_0 = "5900a95"
 STATE, RUNTIME = "/var/lib/device-agent", "/run/device-agent"
 LASTING = [f"{STATE}/{name}.json" for name in ("cordons", "fpga-mode", "usage-history")]
 STORED = [*LASTING, f"{STATE}/ended-pods.json", f"{RUNTIME}/sightings.json", f"{RUNTIME}/vgpu.json"]
+ADDED = [
+    *(f"{STATE}/{name}.json" for name in ("holders", "last-good-config-*", "node-resources")),
+    f"{RUNTIME}/cordons-copy.json",
+]
 DROP_IN = "/etc/device-agent/config.d/volumes.yaml"
 LENDING = {"enabled": True, "colocation": {"enable": True, "cpuReclaimThresholdPercent": 1000}}
 SPLIT, CORDONED, FAULTY = 4, 1, 2
@@ -128,6 +132,7 @@ def test_nothing_is_lost_in_an_upgrade_a_reboot_and_a_rollback(cluster, guest, h
     new = running_release(guest)
     assert new != old
     assert_kept(boots=0)
+    guest.sh(f"ls {' '.join(ADDED)}")  # The rollback meets files that 0.1.0 does not know.
     follow(guest, "Roll back", old)
     assert running_release(guest) == old
     assert_kept(boots=0)
