@@ -109,7 +109,7 @@ async def _prepare(api: ControlPlane, agent: Agent, nvml: StandInNvml, client: C
                 writes.append(time.perf_counter() - began)
     ours, read, write = (1000 * median(each) for each in (prepares, reads, writes))
     return Figure(
-        "DRA: Prepare, p50, over one API read and one synced write",
+        "DRA: Prepare, p50 ÷ one API read and one synced write",
         ours / (read + write),
         "times",
         3,
@@ -156,9 +156,7 @@ async def _xid(api: ControlPlane, agent: Agent, nvml: StandInNvml, client: Clien
                 writes.append(await seen_after(began))
     ours, write = 1000 * median(xids), 1000 * median(writes)
     detail = f"{ours:.1f} ms against {write:.1f} ms, {GPUS} shared GPUs"
-    return Figure(
-        "DRA: XID to the ResourceSlice, over one API write", ours / write, "times", 3, detail
-    )
+    return Figure("DRA: XID to the ResourceSlice ÷ one API write", ours / write, "times", 3, detail)
 
 
 if __name__ == "__main__":

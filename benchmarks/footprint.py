@@ -60,7 +60,11 @@ def _start(node: Rig) -> Figure:
             ours.append(kubelet.plugin(GPU).registered_at - agent.started_at)
     detail = f"{median(ours) * 1000:.0f} ms against {median(bare) * 1000:.0f} ms"
     return Figure(
-        "Exec to Register", median(ours) / median(bare), "times `import asyncio`", 5, detail
+        "From the agent's start to its registration",
+        median(ours) / median(bare),
+        "times `import asyncio`",
+        5,
+        detail,
     )
 
 

@@ -57,7 +57,7 @@ def _edits(api: ControlPlane) -> Figure:
     writes, arrivals = zip(*_time_edits(api)[WARM_UP:], strict=True)
     write, arrival = statistics.median(writes), statistics.median(arrivals)
     detail = f"{arrival * 1e3:.1f} ms against {write * 1e3:.1f} ms, medians of {EDITS}"
-    name = "Operator: from an edit to its DaemonSet, over one API write"
+    name = "Operator: from an edit to its DaemonSet ÷ one API write"
     return Figure(name, arrival / write, "times", at_most=5, detail=detail)
 
 
