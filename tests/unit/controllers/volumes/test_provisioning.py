@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from agent.cluster.errors import ConflictError, ForbiddenError
 from agent.cluster.records import Meta
 from agent.cluster.runtime.cache import Cache, State
-from agent.controllers.volumes import capacity, memory, provisioning
+from agent.controllers.volumes import capacity, memory, provisioning, rejections
 from agent.controllers.volumes.book import OrderBook
 from agent.controllers.volumes.leader import Leader
 from agent.controllers.volumes.memory import NodeMemory
@@ -130,7 +130,7 @@ async def test_a_pods_claims_travel_in_one_order_of_bounded_size(count, ordered)
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(now=0.0, monotonic=lambda: clock.now)
-    for module in (memory, provisioning):
+    for module in (memory, provisioning, rejections):
         monkeypatch.setattr(module, "time", clock)
     return clock
 
