@@ -105,13 +105,18 @@ def flipped_bit(rig, _undo):
 
 
 def no_wipe(rig, undo):
-    """With `wipe: false`, new block volumes come to lie where volumes with records were."""
+    """With `wipe: false`, a new block volume comes to lie where one of two with records was."""
+    shape = Shape({DISK: 1}, volumes=("block",))
+    _empty(rig)  # In an empty group, LVM begins at the same extent both times.
+    for _ in range(2):
+        rig.wait_running(tenant := rig.workload.arrive(shape))
+        rig.renew_records(tenant)
     rig.agent.reload(rig.storage.config(wipe=False))
     undo.callback(_wipe_free_space, rig)
     undo.callback(rig.agent.reload, rig.storage.config())
     _empty(rig)
-    for _ in range(3):
-        rig.workload.arrive(Shape({DISK: 1}, volumes=("block",)))
+    _plain_pods(rig, undo)
+    rig.wait_running(rig.workload.arrive(shape))
 
 
 def kept_volume(rig, undo):
@@ -232,6 +237,7 @@ def crashed_component(rig, undo):
     path.mkdir()
     undo.callback(path.rmdir)
     _plain_pods(rig, undo)
+    wait_until(lambda: rig.agent.metric("device_agent_component_restarts_total"), "the crash")
 
 
 def no_report(rig, undo):
