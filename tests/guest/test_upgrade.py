@@ -117,6 +117,11 @@ def test_nothing_is_lost_in_an_upgrade_a_reboot_and_a_rollback(cluster, guest, h
         assert not guest.sh(f"find {STATE} {RUNTIME} -name '*.damaged'")
         cluster.kubectl("delete", "pod", newcomer.name, timeout=PATIENCE)
 
+    def roll_back():
+        guest.sh(f"ls {' '.join(ADDED)}")  # The rollback meets files that 0.1.0 does not know.
+        follow(guest, "Roll back", old)
+        assert running_release(guest) == old
+
     def switch_volumes_on():
         pools = [{"volumeGroup": "ssd", "volumes": True}]
         guest.write(DROP_IN, json.dumps({"plugins": {"lvm": {"pools": pools}}}))
@@ -132,9 +137,7 @@ def test_nothing_is_lost_in_an_upgrade_a_reboot_and_a_rollback(cluster, guest, h
     new = running_release(guest)
     assert new != old
     assert_kept(boots=0)
-    guest.sh(f"ls {' '.join(ADDED)}")  # The rollback meets files that 0.1.0 does not know.
-    follow(guest, "Roll back", old)
-    assert running_release(guest) == old
+    roll_back()
     assert_kept(boots=0)
 
     follow(guest, "Upgrade")
@@ -148,8 +151,7 @@ def test_nothing_is_lost_in_an_upgrade_a_reboot_and_a_rollback(cluster, guest, h
 
     cluster.kubectl("delete", "pod", database.name, timeout=PATIENCE)
     guest.sh(f"rm {DROP_IN}; systemctl reload device-agent")
-    follow(guest, "Roll back", old)
-    assert running_release(guest) == old
+    roll_back()
     assert_kept(boots=1)
 
     follow(guest, "Upgrade")
