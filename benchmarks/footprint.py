@@ -36,7 +36,7 @@ def measure() -> list[Figure]:
         with api_server(node) as api, closing(Crowd(node, api)) as crowd:
             figures += _more_pods(node, crowd)
             crowd.resize(PODS)
-            return [*figures, _memory(node, crowd), _idle(node, crowd), _loaded(node, crowd)]
+            return [*figures, _memory(node, crowd), *_idle(node, crowd), _loaded(node, crowd)]
 
 
 @contextlib.contextmanager
@@ -79,13 +79,17 @@ def _memory(node: Rig, crowd: Crowd) -> Figure:
         return Figure(name, agent.resident_mib(), "MiB", 96, f"{PODS} pods, each with a slice")
 
 
-def _idle(node: Rig, crowd: Crowd) -> Figure:
-    with _settled(node, node.agent(crowd.slices, crowd.config)) as (agent, _):
-        before = agent.cpu_seconds()
-        time.sleep(IDLE_SECONDS)
-        share = (agent.cpu_seconds() - before) / IDLE_SECONDS * 100
-    detail = f"{PODS} pods, `lvm` included, over {IDLE_SECONDS} s"
-    return Figure("Idle CPU: three plugins and the pod informer", share, "% of a core", 0.3, detail)
+def _idle(node: Rig, crowd: Crowd) -> Iterator[Figure]:
+    for name, config in (
+        ("three plugins and the pod informer", crowd.config),
+        ("three plugins, kubelet's credentials and node resources", crowd.config | NODE_RESOURCES),
+    ):
+        with _settled(node, node.agent(crowd.slices, config)) as (agent, _):
+            before = agent.cpu_seconds()
+            time.sleep(IDLE_SECONDS)
+            share = (agent.cpu_seconds() - before) / IDLE_SECONDS * 100
+        detail = f"{PODS} pods, `lvm` included, over {IDLE_SECONDS} s"
+        yield Figure(f"Idle CPU: {name}", share, "% of a core", 0.3, detail)
 
 
 def _loaded(node: Rig, crowd: Crowd) -> Figure:

@@ -87,7 +87,9 @@ def _local_figures() -> list[Figure]:
         return [
             Figure("Node resources, source local: CPU", share, "% of a core", 1, detail),
             Figure("Node resources, source local: memory", memory, "MiB", 96, detail),
-            Figure("CPU that `qos` adds", added, "% of a core", 0.5, "all 50 held back"),
+            Figure(
+                "CPU that `qos` adds to source local", added, "% of a core", 0.5, "all 50 held back"
+            ),
         ]
 
 

@@ -69,6 +69,8 @@ def _takeovers(
     for _ in range(TAKEOVERS):
         standby, leader = sorted(agents, key=Agent.is_running)
         standby.start().wait_readyz()
+        leaders = [each.metric("device_agent_leader", lease=LEASE) for each in (leader, standby)]
+        assert leaders == [1, 0], f"the first agent alone must lead: {leaders}"
         began = time.perf_counter()
         end(leader)
         standby.wait_metric("device_agent_leader", 1, lease=LEASE, timeout=120)
